@@ -1,0 +1,245 @@
+"""The public calls under test, each beside its literal formula.
+
+A loss or measure added to `SCALARS` is held to every promise that the tests check.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+
+import literal
+import pytest
+import torch
+from torch import Tensor
+
+import simkernels as sk
+
+Formula = Callable[[Tensor, Tensor], Tensor]
+
+DOT, COSINE, RBF, SHIFTED = sk.Dot(), sk.Cosine(), sk.RBF(tau=0.8), sk.ShiftedEuclidean(shift=0.7)
+SIMILARITIES = [DOT, COSINE, RBF, SHIFTED]
+POSITIVE_DEFINITE = [DOT, COSINE, RBF]
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    """A public call as a function of rows and labels."""
+
+    name: str
+    run: Formula
+    formula: Formula
+    term_size: Formula  # the size of the terms summed, which a value's error is taken against
+    similarity: object = None  # None for a distance
+    takes_max: bool = False
+    normalizes: bool = False
+
+    def __str__(self) -> str:
+        return self.name
+
+
+def each(calls: list[Call]):
+    """Runs a test once for each of `calls`, as its `call` argument."""
+    return pytest.mark.parametrize("call", calls, ids=str)
+
+
+# The size of the terms in each formula
+
+
+def similarity_size(x: Tensor, y: Tensor, similarity) -> Tensor:
+    if literal.kind(similarity) == "ShiftedEuclidean":
+        return abs(similarity.shift) + literal.pairwise_distances(x, y, squared=True)
+    if literal.kind(similarity) == "RBF":
+        return literal.pairwise_similarity(x, y, similarity=similarity)
+    return literal.pairwise_similarity(x.abs(), y.abs(), similarity=similarity)
+
+
+def class_sums_size(z: Tensor, labels: Tensor, similarity) -> Tensor:
+    v, _ = literal.ground_set(z, labels)
+    return literal.reduce_by_class(similarity_size(v, v, similarity), labels, torch.sum)
+
+
+def block_sums_size(z: Tensor, labels: Tensor, similarity) -> Tensor:
+    return literal.sum_rows_by_class(class_sums_size(z, labels, similarity), labels)
+
+
+def class_max_size(z: Tensor, labels: Tensor, similarity) -> Tensor:
+    return literal.class_max(z, labels, similarity).abs()
+
+
+def class_logdet_size(z: Tensor, labels: Tensor, similarity, jitter: float) -> Tensor:
+    """A block of n rows sums n logarithms, and rounding their arguments moves each by epsilon."""
+    counts = labels[labels != literal.IGNORED].unique(return_counts=True)[1]
+    return torch.maximum(literal.class_logdet(z, labels, similarity, jitter).abs(), counts)
+
+
+def per_class_size(f, z: Tensor, labels: Tensor) -> Tensor:
+    match literal.kind(f):
+        case "GraphCut":
+            blocks = block_sums_size(z, labels, f.similarity)
+            return f.lam * blocks.sum(1) + blocks.diagonal()
+        case "FacilityLocation":
+            return class_max_size(z, labels, f.similarity).sum(0)
+        case "LogDet":
+            return class_logdet_size(z, labels, f.similarity, f.jitter)
+    raise TypeError(f"no term size for {f!r}")
+
+
+# Measures and losses
+
+
+def per_class(f) -> Call:
+    return Call(
+        f"per_class-{literal.kind(f)}-{literal.kind(f.similarity)}",
+        partial(sk.total_information, f, per_class=True),
+        partial(literal.total_information, f, per_class=True),
+        partial(per_class_size, f),
+        f.similarity,
+        takes_max=isinstance(f, sk.FacilityLocation),
+    )
+
+
+def measure(name: str, f, run: Formula, formula: Formula, term_size: Formula) -> Call:
+    name = f"{name}-{literal.kind(f)}-{literal.kind(f.similarity)}"
+    return replace(per_class(f), name=name, run=run, formula=formula, term_size=term_size)
+
+
+def total_information(f) -> Call:
+    return measure(
+        "total_information",
+        f,
+        partial(sk.total_information, f),
+        partial(literal.total_information, f),
+        lambda z, labels: per_class_size(f, z, labels).sum(),
+    )
+
+
+def total_correlation(f) -> Call:
+    def term_size(z, labels):
+        one_class = torch.where(labels == literal.IGNORED, labels, 0)
+        return per_class_size(f, z, labels).sum() + per_class_size(f, z, one_class).sum()
+
+    run, formula = partial(sk.total_correlation, f), partial(literal.total_correlation, f)
+    return measure("total_correlation", f, run, formula, term_size)
+
+
+def sim_loss(f, ti_weight: float) -> Call:
+    return measure(
+        "SIMLoss",
+        f,
+        sk.SIMLoss(f, ti_weight=ti_weight),
+        partial(literal.sim_loss, f, ti_weight=ti_weight),
+        lambda z, labels: abs(ti_weight) * per_class_size(f, z, labels).sum(),
+    )
+
+
+def default_loss(loss) -> Call:
+    formula = {
+        "GraphCutLoss": literal.graph_cut_loss,
+        "FacilityLocationLoss": literal.facility_location_loss,
+        "LogDetLoss": literal.logdet_loss_terms,
+    }[literal.kind(loss)]
+    return Call(
+        literal.kind(loss) + ("" if loss.normalize else "-raw"),
+        loss,
+        lambda z, labels: formula(loss, z, labels).sum(),
+        # The variance of one row is 0, but the rows that it is taken from are of size 1.
+        lambda z, labels: formula(loss, z, labels).abs().sum() + loss.variance_weight,
+        DOT if isinstance(loss, sk.LogDetLoss) else sk.RBF(loss.tau),
+        takes_max=isinstance(loss, sk.FacilityLocationLoss),
+        normalizes=loss.normalize,
+    )
+
+
+# Ops
+
+
+def class_op(op: str, term_size, similarity, **parameters) -> Call:
+    functions = getattr(sk.ops, op), getattr(literal, op), term_size
+    return Call(
+        f"{op}-{literal.kind(similarity)}",
+        *(partial(function, similarity=similarity, **parameters) for function in functions),
+        similarity,
+        takes_max=op == "class_max",
+    )
+
+
+class_sums = partial(class_op, "class_sums", class_sums_size)
+block_sums = partial(class_op, "block_sums", block_sums_size)
+class_max = partial(class_op, "class_max", class_max_size)
+class_logdet = partial(class_op, "class_logdet", class_logdet_size)
+
+
+def pairwise_op(name: str, functions, similarity=None) -> list[Call]:
+    """An op on all rows with themselves, and on their first two thirds with the rest."""
+
+    def square(function):
+        return lambda z, labels: function(z)
+
+    def oblong(function):
+        return lambda z, labels: function(*z.tensor_split([2 * len(z) // 3]))
+
+    return [
+        Call(f"{name}-x", *map(square, functions), similarity),
+        Call(f"{name}-xy", *map(oblong, functions), similarity),
+    ]
+
+
+def pairwise_distances(squared: bool) -> list[Call]:
+    run = partial(sk.ops.pairwise_distances, squared=squared)
+    formula = partial(literal.pairwise_distances, squared=squared)
+    return pairwise_op("squared_distances" if squared else "distances", [run, formula, formula])
+
+
+def pairwise_similarity(similarity) -> list[Call]:
+    functions = [
+        partial(sk.ops.pairwise_similarity, similarity=similarity),
+        partial(literal.pairwise_similarity, similarity=similarity),
+        lambda x, y=None: similarity_size(x, x if y is None else y, similarity),
+    ]
+    return pairwise_op(f"similarity-{literal.kind(similarity)}", functions, similarity)
+
+
+SET_FUNCTIONS = [
+    *(sk.GraphCut(s, lam=0.6) for s in SIMILARITIES),
+    *(sk.FacilityLocation(s) for s in SIMILARITIES),
+    *(sk.LogDet(s, jitter=0.5) for s in POSITIVE_DEFINITE),
+]
+RBF_FUNCTIONS = [f for f in SET_FUNCTIONS if f.similarity is RBF]
+
+DEFAULT_LOSSES = [
+    default_loss(sk.GraphCutLoss()),
+    default_loss(sk.FacilityLocationLoss()),
+    default_loss(sk.LogDetLoss()),
+]
+LOSSES = [*DEFAULT_LOSSES, sim_loss(sk.GraphCut(RBF, lam=0.3), ti_weight=-1.5)]
+SCALARS = [
+    *LOSSES,
+    *map(total_information, SET_FUNCTIONS),
+    *map(total_correlation, RBF_FUNCTIONS),
+]
+# Only this one must hold a matrix of all rows by all rows, to factor it.
+LEAN_SCALARS = [call for call in SCALARS if call.name != "total_correlation-LogDet-RBF"]
+
+# Calls whose result has one entry for each class or pair of classes, and for each row and class.
+PER_CLASS = [
+    *map(per_class, RBF_FUNCTIONS),
+    *map(block_sums, [COSINE, RBF]),
+    *(class_logdet(s, jitter=0.5) for s in [DOT, RBF]),
+]
+PER_ROW = [*map(class_sums, [SHIFTED, RBF]), *map(class_max, [DOT, RBF])]
+PAIRWISE = [*pairwise_distances(squared=False), *pairwise_similarity(RBF)]
+LABELLED = [*SCALARS, *PER_CLASS, *PER_ROW]
+CALLS = [*LABELLED, *PAIRWISE]
+
+# The lists above take each path through the code once. This one has every similarity in each call.
+EVERY_COMBINATION = [
+    *LOSSES,
+    default_loss(sk.GraphCutLoss(tau=0.9, variance_weight=0.3, normalize=False)),
+    default_loss(sk.FacilityLocationLoss(tau=0.7, variance_weight=0.2, normalize=False)),
+    default_loss(sk.LogDetLoss(jitter=0.1, lam=0.8, variance_weight=0.6, normalize=False)),
+    *(make(f) for make in [total_information, per_class, total_correlation] for f in SET_FUNCTIONS),
+    *(make(s) for make in [class_sums, block_sums, class_max] for s in SIMILARITIES),
+    *(class_logdet(s, jitter=0.5) for s in POSITIVE_DEFINITE),
+    *(call for squared in [False, True] for call in pairwise_distances(squared)),
+    *(call for s in SIMILARITIES for call in pairwise_similarity(s)),
+]

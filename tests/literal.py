@@ -1,0 +1,248 @@
+"""Every formula stated literally: dense, in float64, with loops over classes and plain autograd.
+
+Nothing here calls the package. Its objects are read only for their type and their parameters, and
+each function takes the same arguments as the public call of the same name. A set of rows is a
+boolean mask over V.
+"""
+
+from itertools import combinations
+
+import torch
+from torch import Tensor
+
+IGNORED = -100
+
+
+def kind(instance) -> str:
+    return type(instance).__name__
+
+
+def unit_rows(x: Tensor) -> Tensor:
+    """x / |x|; a zero row stays zero and has a zero gradient."""
+    x = x.double()
+    norms = x.norm(dim=1, keepdim=True)
+    return torch.where(norms == 0, 0.0, x / torch.where(norms == 0, 1.0, norms))
+
+
+def ground_set(z: Tensor, labels: Tensor) -> tuple[Tensor, list[Tensor]]:
+    """The rows of V, and its classes in ascending order of label."""
+    kept = labels[labels != IGNORED]
+    return z[labels != IGNORED].double(), [kept == label for label in kept.unique()]
+
+
+def stack(terms: list[Tensor], v: Tensor) -> Tensor:
+    """The scalars as a vector, attached to the graph of `v` even when there is none."""
+    return torch.stack(terms) if terms else v[:0].sum(1)
+
+
+# Ops
+
+
+def pairwise_distances(x: Tensor, y: Tensor | None = None, squared: bool = False) -> Tensor:
+    y = x if y is None else y
+    # This mode takes differences directly, without holding an [N, M, d] tensor.
+    distances = torch.cdist(x.double(), y.double(), compute_mode="donot_use_mm_for_euclid_dist")
+    return distances.square() if squared else distances
+
+
+def pairwise_similarity(x: Tensor, y: Tensor | None = None, *, similarity) -> Tensor:
+    y = x if y is None else y
+    match kind(similarity):
+        case "Dot":
+            return x.double() @ y.double().T
+        case "Cosine":
+            return unit_rows(x) @ unit_rows(y).T
+        case "RBF":
+            return torch.exp(-pairwise_distances(x, y, squared=True) / (2 * similarity.tau**2))
+        case "ShiftedEuclidean":
+            return similarity.shift - pairwise_distances(x, y, squared=True)
+    raise TypeError(f"no formula for the similarity {similarity!r}")
+
+
+def reduce_by_class(matrix: Tensor, labels: Tensor, reduce) -> Tensor:
+    """[N, K]: each class's columns of a matrix over V reduced, with zeros in the dropped rows."""
+    kept = labels != IGNORED
+    columns = [reduce(matrix[:, labels[kept] == c], 1) for c in labels[kept].unique()]
+    result = matrix.new_zeros(len(labels), len(columns))
+    result[kept] = torch.stack(columns, 1) if columns else matrix
+    return result
+
+
+def class_sums(z: Tensor, labels: Tensor, similarity) -> Tensor:
+    v, _ = ground_set(z, labels)
+    return reduce_by_class(pairwise_similarity(v, similarity=similarity), labels, torch.sum)
+
+
+def class_max(z: Tensor, labels: Tensor, similarity) -> Tensor:
+    v, _ = ground_set(z, labels)
+    return reduce_by_class(pairwise_similarity(v, similarity=similarity), labels, torch.amax)
+
+
+def sum_rows_by_class(matrix: Tensor, labels: Tensor) -> Tensor:
+    rows = [matrix[labels == c].sum(0) for c in labels[labels != IGNORED].unique()]
+    return torch.stack(rows) if rows else matrix[:0]
+
+
+def block_sums(z: Tensor, labels: Tensor, similarity) -> Tensor:
+    return sum_rows_by_class(class_sums(z, labels, similarity), labels)
+
+
+def logdet(matrix: Tensor, jitter: float) -> Tensor:
+    identity = torch.eye(len(matrix), dtype=matrix.dtype, device=matrix.device)
+    return torch.logdet(matrix + jitter * identity)
+
+
+def class_logdet(z: Tensor, labels: Tensor, similarity, jitter: float) -> Tensor:
+    v, classes = ground_set(z, labels)
+    blocks = [pairwise_similarity(v[c], similarity=similarity) for c in classes]
+    return stack([logdet(block, jitter) for block in blocks], v)
+
+
+def cholesky_logdet(matrices: Tensor) -> Tensor:
+    # Not torch.logdet: MKL's batched LU fails on large matrices after torch.set_num_threads.
+    return torch.linalg.eigvalsh((matrices.double() + matrices.double().mT) / 2).log().sum(-1)
+
+
+# Set functions
+
+
+def best_match(f, s: Tensor, a: Tensor) -> Tensor:
+    """m_i(A) for every row i of V."""
+    temperature = getattr(f, "temperature", 0.0)
+    if temperature > 0:
+        return temperature * torch.logsumexp(s[:, a] / temperature, 1)
+    return s[:, a].amax(1)
+
+
+def set_value(f, v: Tensor, s: Tensor | None, a: Tensor) -> Tensor:
+    """f(A), where `s` holds the similarities of the rows `v`."""
+    match kind(f):
+        case "GraphCut":
+            return f.lam * s[a].sum() - s[a][:, a].sum()
+        case "FacilityLocation":
+            return best_match(f, s, a).sum()
+        case "LogDet":
+            return logdet(s[a][:, a], f.jitter)
+        case "CovarianceLogDet":
+            centred = v[a] - v[a].mean(0)
+            return logdet(centred.T @ centred / len(centred), f.jitter)
+        case "SaturatedCoverage":
+            return torch.minimum(s[:, a].sum(1), f.alpha * s.sum(1)).sum()
+    raise TypeError(f"no formula for the set function {f!r}")
+
+
+def set_information(f, v: Tensor, s: Tensor | None, a: Tensor, b: Tensor) -> Tensor:
+    """I(A; B) for two disjoint sets."""
+    if kind(f) == "GraphCut":
+        return s[a][:, b].sum()
+    if kind(f) == "FacilityLocation" and f.mi == "flqmi":
+        return best_match(f, s, b)[a].sum() + best_match(f, s, a)[b].sum()
+    return set_value(f, v, s, a) + set_value(f, v, s, b) - set_value(f, v, s, a | b)
+
+
+def similarities(f, v: Tensor) -> Tensor | None:
+    if kind(f) == "CovarianceLogDet":
+        return None
+    return pairwise_similarity(v, similarity=f.similarity)
+
+
+# Measures
+
+
+def total_information(f, z: Tensor, labels: Tensor, per_class: bool = False) -> Tensor:
+    v, classes = ground_set(z, labels)
+    s = similarities(f, v)
+    terms = stack([set_value(f, v, s, c) for c in classes], v)
+    return terms if per_class else terms.sum()
+
+
+def total_correlation(f, z: Tensor, labels: Tensor) -> Tensor:
+    one_class = torch.where(labels == IGNORED, IGNORED, 0)
+    return total_information(f, z, labels) - total_information(f, z, one_class)
+
+
+def mutual_information(f, z: Tensor, labels: Tensor, per_pair: bool = False) -> Tensor:
+    v, classes = ground_set(z, labels)
+    s = similarities(f, v)
+    terms = stack([set_information(f, v, s, a, b) for a, b in combinations(classes, 2)], v)
+    if not per_pair:
+        return terms.sum()
+    k = len(classes)
+    upper = v.new_zeros(k, k).index_put(tuple(torch.triu_indices(k, k, 1, device=v.device)), terms)
+    return upper + upper.T
+
+
+def set_mutual_information(f, a: Tensor, b: Tensor) -> Tensor:
+    v = torch.cat([a, b]).double()
+    in_a = torch.arange(len(v), device=v.device) < len(a)
+    return set_information(f, v, similarities(f, v), in_a, ~in_a)
+
+
+# Losses
+
+
+def sim_loss(
+    f, z: Tensor, labels: Tensor, ti_weight: float = 1.0, mi_weight: float = 0.0
+) -> Tensor:
+    loss = ti_weight * total_information(f, z, labels)
+    return loss + mi_weight * mutual_information(f, z, labels) if mi_weight else loss
+
+
+def supcon_loss(z: Tensor, labels: Tensor, temperature: float = 0.1) -> Tensor:
+    v, classes = ground_set(z, labels)
+    logits = unit_rows(v) @ unit_rows(v).T / temperature
+    index = torch.arange(len(v), device=v.device)
+    terms = [
+        torch.logsumexp(logits[i, index != i], 0) - logits[i, c & (index != i)].mean()
+        for c in classes
+        if c.sum() > 1
+        for i in index[c]
+    ]
+    return stack(terms, v).sum() / max(len(terms), 1)
+
+
+def loss_rows(loss, z: Tensor, labels: Tensor) -> tuple[Tensor, list[Tensor]]:
+    v, classes = ground_set(z, labels)
+    return unit_rows(v) if loss.normalize else v, classes
+
+
+def within_class_variance(v: Tensor, classes: list[Tensor]) -> Tensor:
+    """The mean of the classes' variances, weighted by 1 / sqrt(class size)."""
+    weights = stack([c.sum().double().rsqrt() for c in classes], v)
+    variances = stack([(v[c] - v[c].mean(0)).square().sum(1).mean() for c in classes], v)
+    return (weights / weights.sum() * variances).sum()
+
+
+def cross_class_loss(loss, z: Tensor, labels: Tensor, reduce) -> Tensor:
+    """The mean over classes a != b of the mean over a's rows of their reduced similarity to b."""
+    v, classes = loss_rows(loss, z, labels)
+    k = len(classes)
+    s = torch.exp(-pairwise_distances(v, squared=True) / (2 * loss.tau**2))
+    to_class = reduce_by_class(s, labels[labels != IGNORED], reduce)  # [V, K]
+    others = ~torch.eye(k, dtype=torch.bool, device=v.device)
+    pairs = stack([to_class[c].mean(0)[others[a]].sum() for a, c in enumerate(classes)], v)
+    variance = within_class_variance(v, classes)
+    return pairs.sum() / max(k * (k - 1), 1) + loss.variance_weight * variance
+
+
+def graph_cut_loss(loss, z: Tensor, labels: Tensor) -> Tensor:
+    return cross_class_loss(loss, z, labels, torch.mean)
+
+
+def facility_location_loss(loss, z: Tensor, labels: Tensor) -> Tensor:
+    return cross_class_loss(loss, z, labels, torch.amax)
+
+
+def logdet_loss_terms(loss, z: Tensor, labels: Tensor) -> Tensor:
+    """The three terms of `logdet_loss`, with their signs."""
+    v, classes = loss_rows(loss, z, labels)
+    class_size = sum((c * c.sum() for c in classes), v.new_zeros(len(v)))
+    u = v / (loss.jitter * class_size).sqrt()[:, None]
+    own = stack([logdet(u[c] @ u[c].T, 1.0) for c in classes], v).sum()
+    k = max(len(classes), 1)
+    variance = loss.variance_weight * within_class_variance(v, classes)
+    return torch.stack([loss.lam * own / k, -logdet(u @ u.T, 1.0) / k, variance])
+
+
+def logdet_loss(loss, z: Tensor, labels: Tensor) -> Tensor:
+    return logdet_loss_terms(loss, z, labels).sum()
