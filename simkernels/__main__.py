@@ -1,0 +1,5 @@
+"""`python -m simkernels`."""
+
+from simkernels.cli import main
+
+main()
