@@ -1,0 +1,1 @@
+"""Speed, memory and accuracy of simkernels beside plain torch."""

@@ -1,0 +1,205 @@
+"""Prints the last run of `pytest benchmarks` as Markdown, and with --write puts it in the docs."""
+
+from __future__ import annotations
+
+import argparse
+import json
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import geometric_mean, median
+from typing import Any
+
+ROOT = Path(__file__).resolve().parents[1]
+LAST_RUN = ROOT / ".benchmarks" / "last.json"
+DOCS = ROOT / "docs" / "benchmarks"
+
+METHOD = """\
+Times are medians in milliseconds of forward plus backward through the public call, taken in \
+turns with the peers. Every contender's value and gradient is first checked against the \
+`reference` backend in float64. The speed-up is over the fastest form of autograd on the formula; \
+compiled forms have static shapes, and compile time is left out. The floor is the time of the \
+unavoidable multiply-adds at the matrix product's rate. Memory is the peak growth during a call. \
+Skewed class sizes fall as 1 / rank."""
+
+
+@dataclass(frozen=True)
+class Timing:
+    """One case at one shape, in seconds."""
+
+    shape: str
+    ours: float
+    peers: dict[str, float]
+    hand_tuned: list[str]
+    floor: float | None
+    peak_bytes: int | None
+    best_peer_peak_bytes: int | None
+
+    def speedups(self) -> dict[str, float]:
+        """Over the best form of autograd on the formula, and over each hand-tuned peer."""
+        plain = [time for name, time in self.peers.items() if name not in self.hand_tuned]
+        rivals = {"best plain form": min(plain)} if plain else {}
+        rivals |= {name: time for name, time in self.peers.items() if name in self.hand_tuned}
+        return {name: time / self.ours for name, time in rivals.items()}
+
+
+def describe(shape: dict[str, Any]) -> str:
+    return "{n}, {d}, {k}".format(**shape) + (", skewed" if shape["skewed"] else "")
+
+
+def read_timings(run: dict[str, Any]) -> dict[str, list[Timing]]:
+    timings = defaultdict(list)
+    for entry in run["benchmarks"]:
+        info = entry["extra_info"]
+        if info.get("kind") == "speed":
+            timing = Timing(
+                describe(info["shape"]),
+                entry["stats"]["median"],
+                info["peer_seconds"],
+                info["hand_tuned"],
+                info["floor_seconds"],
+                info["peak_bytes"],
+                info["best_peer_peak_bytes"],
+            )
+            timings[entry["group"]].append(timing)
+    return timings
+
+
+def table(rows: Sequence[dict[str, str]]) -> str:
+    """Markdown that also lines up in a terminal. The first column is text, the rest numbers."""
+    widths = {name: max(len(name), *(len(row[name]) for row in rows)) for name in rows[0]}
+    first = next(iter(widths))
+    header = {name: name for name in widths}
+    rule = {name: "-" * (n - 1) + ("-" if name == first else ":") for name, n in widths.items()}
+
+    def line(row: dict[str, str]) -> str:
+        cells = (row[c].ljust(n) if c == first else row[c].rjust(n) for c, n in widths.items())
+        return f"| {' | '.join(cells)} |"
+
+    return "\n".join(map(line, [header, rule, *rows]))
+
+
+def milliseconds(seconds: float) -> str:
+    return f"{seconds * 1e3:.0f}" if seconds >= 0.1 else f"{seconds * 1e3:#.3g}"
+
+
+def mebibytes(size: int | None) -> str:
+    return "-" if size is None else f"{size / 2**20:.1f}"
+
+
+def speed_row(timing: Timing) -> dict[str, str]:
+    return {
+        "N, d, K": timing.shape,
+        "ours": milliseconds(timing.ours),
+        **{name: milliseconds(time) for name, time in timing.peers.items()},
+        **{f"vs {name}": f"{ratio:.1f}×" for name, ratio in timing.speedups().items()},
+        "of floor": f"{timing.floor / timing.ours:.0%}" if timing.floor else "-",
+        "our MiB": mebibytes(timing.peak_bytes),
+        "fastest peer's MiB": mebibytes(timing.best_peer_peak_bytes),
+    }
+
+
+def summary_rows(timings: dict[str, list[Timing]]) -> list[dict[str, str]]:
+    rows = []
+    for case, shapes in timings.items():
+        for rival in shapes[0].speedups():
+            ratios = {timing.shape: timing.speedups()[rival] for timing in shapes}
+            worst = min(ratios, key=ratios.__getitem__)
+            rows.append(
+                {
+                    "Case": case,
+                    "against": rival,
+                    "geometric mean": f"{geometric_mean(ratios.values()):.1f}×",
+                    "worst": f"{ratios[worst]:.1f}×",
+                    "at N, d, K": worst,
+                }
+            )
+    return rows
+
+
+def memory_row(info: dict[str, Any]) -> dict[str, str]:
+    peak = info["peak_bytes"]
+    return {
+        "Case": info["case"],
+        "N, d, K": describe(info["shape"]),
+        "peak extra MiB": mebibytes(peak),
+        "of the input": "-" if peak is None else f"{peak / info['input_bytes']:.1f}×",
+    }
+
+
+def markdown(run: dict[str, Any], picture: str | None = None) -> str:
+    setup = run["machine_info"]["simkernels"]
+    infos = [entry["extra_info"] for entry in run["benchmarks"]]
+    timings = read_timings(run)
+    versions = "; ".join(f"{name} {value}" for name, value in setup["environment"].items())
+    parts = [
+        f"# Speed and memory: {setup['device']}, {setup['dtype']}",
+        f"Measured by `make bench` on {setup['hardware']} with {setup['threads']} threads.",
+        f"{versions}.",
+    ]
+    if timings:
+        rate = median(info["gemm_flops"] for info in infos if "gemm_flops" in info)
+        parts.append(f"A large matrix product ran at {rate / 1e9:.0f} GFLOP/s. {METHOD}")
+    if summary := summary_rows(timings):
+        parts += ["## Speed-up", table(summary)]
+    if picture:
+        parts.append(f"![Speed-up at each shape]({picture})")
+    for case, shapes in timings.items():
+        parts += [f"## {case}", table([speed_row(timing) for timing in shapes])]
+    if memory := [memory_row(info) for info in infos if info.get("kind") == "memory"]:
+        note = "Forward plus backward in a fresh process, the gradient included."
+        parts += ["## Memory on large batches", note, table(memory)]
+    return "\n\n".join(parts) + "\n"
+
+
+def plot(timings: dict[str, list[Timing]], path: Path) -> None:
+    """A panel for each case, with a bar for each shape and rival."""
+    from matplotlib.figure import Figure
+
+    cases = list(timings.items())
+    grid = [cases[start : start + 3] for start in range(0, len(cases), 3)]
+    heights = [2 + max(len(shapes) for _, shapes in row) for row in grid]
+    figure = Figure(figsize=(14, 0.38 * sum(heights) + 0.5), layout="constrained")
+    panels = figure.subplots(len(grid), 3, squeeze=False, height_ratios=heights).ravel()
+    for panel in panels[len(cases) :]:
+        panel.set_axis_off()
+    for panel, (case, shapes) in zip(panels, cases, strict=False):
+        rivals = list(shapes[0].speedups())
+        for place, rival in enumerate(rivals):
+            thickness = 0.8 / len(rivals)
+            positions = [row - 0.4 + (place + 0.5) * thickness for row in range(len(shapes))]
+            ratios = [timing.speedups()[rival] for timing in shapes]
+            bars = panel.barh(positions, ratios, thickness, label=f"vs {rival}")
+            panel.bar_label(bars, fmt="%.1f×", padding=2, fontsize=8)
+        panel.axvline(1, color="0.3", linewidth=0.8, linestyle="--")
+        panel.set_yticks(range(len(shapes)), [timing.shape for timing in shapes], fontsize=9)
+        panel.invert_yaxis()
+        panel.margins(x=0.15)
+        panel.spines[["top", "right"]].set_visible(False)
+        panel.set_title(case)
+        if len(rivals) > 1:
+            panel.legend(fontsize=8, ncols=2, loc="upper center", bbox_to_anchor=(0.5, -0.06))
+    figure.suptitle("Speed-up over the fastest plain-torch form, by N, d, K")
+    figure.savefig(path, dpi=110)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("results", type=Path, nargs="?", default=LAST_RUN, help="a run's JSON")
+    parser.add_argument("--write", action="store_true", help=f"replace the page in {DOCS}")
+    arguments = parser.parse_args()
+    if not arguments.results.is_file():
+        parser.error(f"{arguments.results} does not exist: run `pytest benchmarks` first")
+    run = json.loads(arguments.results.read_text())
+    print(markdown(run))
+    if arguments.write:
+        page = DOCS / f"{run['machine_info']['simkernels']['device']}.md"
+        picture = page.with_suffix(".png")
+        DOCS.mkdir(parents=True, exist_ok=True)
+        plot(read_timings(run), picture)
+        page.write_text(markdown(run, picture.name), encoding="utf-8")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,68 @@
+"""The batch shapes that are timed, and the seeded inputs made from them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Shape:
+    """N rows of width d in K classes. Skewed class sizes fall as 1 / rank."""
+
+    n: int
+    d: int
+    k: int
+    skewed: bool = False
+
+    def __str__(self) -> str:
+        return f"n{self.n}_d{self.d}_k{self.k}_{'skewed' if self.skewed else 'even'}"
+
+    def class_sizes(self) -> Tensor:
+        """[K] sizes that sum to N, none of them 0."""
+        ranks = torch.arange(1, self.k + 1, dtype=torch.float64)
+        shares = 1 / ranks if self.skewed else torch.ones_like(ranks)
+        sizes = 1 + (shares / shares.sum() * (self.n - self.k)).long()
+        sizes[: self.n - int(sizes.sum())] += 1
+        return sizes
+
+    def batch(
+        self, device: str = "cpu", dtype: torch.dtype = torch.float32
+    ) -> tuple[Tensor, Tensor]:
+        """Unit-length rows around class centres, and their labels 0..K-1, shuffled.
+
+        Squared distances are near 1 within a class and 2 between classes at any width, so no
+        RBF similarity with tau near 1 underflows.
+        """
+        generator = torch.Generator().manual_seed(0)
+        labels = torch.repeat_interleave(self.class_sizes())
+        labels = labels[torch.randperm(self.n, generator=generator)]
+        centres = torch.randn(self.k, self.d, generator=generator)
+        rows = centres[labels] + torch.randn(self.n, self.d, generator=generator)
+        z = torch.nn.functional.normalize(rows).to(device, dtype)
+        return z.requires_grad_(), labels.to(device)
+
+
+SHAPES = (
+    Shape(256, 128, 10),
+    Shape(256, 768, 10, skewed=True),
+    Shape(256, 64, 128),
+    Shape(512, 256, 50, skewed=True),
+    Shape(1024, 128, 100),
+    Shape(1024, 768, 512),
+    Shape(2048, 64, 10, skewed=True),
+    Shape(2048, 512, 100, skewed=True),
+    Shape(4096, 128, 100),
+    Shape(4096, 256, 2048),
+)
+
+# Each shape costs a compilation for each compiled peer, so the losses take fewer.
+LOSS_SHAPES = (
+    Shape(256, 128, 10),
+    Shape(1024, 768, 512),
+    Shape(2048, 128, 100, skewed=True),
+)
+
+MEMORY_SHAPES = tuple(Shape(32_768, 128, k) for k in (10, 100, 1000, 16_384))
