@@ -53,9 +53,8 @@ def _facility_location(
 ) -> Tensor:
     z, n, k = normalize(z), sizes.to(z.dtype), len(sizes)
     nearest = dense.class_maxima(partial(_unit_rbf_logits, tau=tau), z, labels, sizes, members)
-    weights = (labels[:, None] != torch.arange(k, device=z.device)) / n[labels, None]
-    cover = (nearest.exp() * weights).sum()
-    return cover / (k * (k - 1)) + variance_weight * _variance(z, labels, n)
+    cover = (nearest.exp() * (labels[:, None] != torch.arange(k, device=z.device))).sum()
+    return cover / (len(z) * (k - 1)) + variance_weight * _variance(z, labels, n)
 
 
 def _logdet(

@@ -1,0 +1,36 @@
+# Each target builds .venv if it is missing, and the extension if it is stale.
+
+PYTHON ?= python3
+# The release that the published figures were measured with. Any from 2.10 on will do.
+TORCH ?= torch==2.13.0
+VENV ?= .venv
+BIN := $(VENV)/bin
+SOURCES := setup.py $(wildcard csrc/*.cpp csrc/*.h csrc/kernels/*.h)
+
+.PHONY: demo test lint bench
+
+demo: $(VENV)/.built
+	$(BIN)/simkernels demo
+
+test: $(VENV)/.dev $(VENV)/.built
+	$(BIN)/pytest -n 2
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: $(VENV)/.dev $(VENV)/.built
+	$(BIN)/pytest benchmarks
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.built: pyproject.toml $(SOURCES) | $(BIN)/pip
+	rm -f simkernels/backends/cpu/*.so
+	$(BIN)/pip install --quiet "$(TORCH)" --editable .
+	touch $@
+
+$(VENV)/.dev: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet "$(TORCH)" --editable ".[dev]"
+	touch $@ $(VENV)/.built

@@ -1,0 +1,186 @@
+// The table of each class's reduction for a panel of rows, and its gradient.
+
+// Visits every tile that touches the panel, with the panel's blocks across.
+template <class T>
+struct PanelWalk {
+  Walk<T> walk;
+  const Range panel;
+  Range inside, outside;
+  std::vector<std::vector<Segment>> segments;
+
+  PanelWalk(Team team, Rows<T> rows, Classes classes, Phi phi, Range panel)
+      : walk(team_for_pairs(team, double(rows.count) * panel.size(), rows.width), phi), panel(panel) {
+    inside = walk.add(rows, panel);
+    walk.add(rows, {0, panel.begin});
+    outside = {inside.end, walk.add(rows, {panel.end, rows.count}).end};
+    walk.pack();
+    segments = segments_of_blocks(walk, classes);
+  }
+
+  // visit(tile, worker, both_sides): whether the table has entries for the tile's flipped side too.
+  template <class Visit>
+  void run(const Visit& visit) {
+    const auto visit_tile = [&](Tile<T>& tile, int worker) {
+      visit(tile, worker, !tile.is_diagonal() && walk.number_of(tile.down) < inside.end);
+    };
+    walk.run(inside, inside, visit_tile);
+    walk.run(outside, inside, visit_tile);
+  }
+
+  const std::vector<Segment>& segments_of(const Block<T>& block) const {
+    return segments[walk.number_of(&block)];
+  }
+
+  // Where the table's entries for this class and block start.
+  int64_t entry(const Segment& segment, const Block<T>& kept) const {
+    return segment.label * panel.size() + kept.begin - panel.begin;
+  }
+};
+
+template <class T>
+void fold_segment(Side<T> side, const Segment& segment, Reduction reduction, T* values) {
+  for_vectors<T>(side.kept.size(), [&](int64_t j, auto lanes) SK_LAMBDA {
+    Vec<T> sum{};
+    if (reduction == Reduction::kSum) {
+      for (int64_t i = segment.begin; i < segment.end; ++i) sum += load(side.matrix[i] + j);
+      return store(values + j, segment.is_whole ? sum : sum + load(values + j, lanes), lanes);
+    }
+    Vec<T> peak = load(side.matrix[segment.begin] + j);
+    for (int64_t i = segment.begin + 1; i < segment.end; ++i) {
+      peak = larger(load(side.matrix[i] + j), peak);
+    }
+    const Vec<T> shift = finite_peak<T>(peak);
+    for (int64_t i = segment.begin; i < segment.end; ++i) {
+      sum += exp_lanes<T>(load(side.matrix[i] + j) - shift);
+    }
+    const Vec<T> part = peak + log_lanes<T>(sum);
+    store(values + j, segment.is_whole ? part : log_add_exp<T>(load(values + j, lanes), part), lanes);
+  });
+}
+
+// The table keeps raw values while the winners are still being found.
+template <class T>
+void fold_winners(Side<T> side, const Segment& segment, Phi phi, T* raws, int32_t* winners) {
+  std::array<Int<T>, kMaxBlockRows<T>> rows;
+  const int64_t size = side.kept.size();
+  if (segment.is_whole) {
+    std::fill_n(rows.data(), size, -1);
+  } else {
+    std::copy_n(winners, size, rows.data());
+  }
+  with_flag(rises(phi), [&](auto up) {
+    merge_winners<decltype(up)::value>(side, segment, raws, rows.data());
+  });
+  std::copy_n(rows.data(), size, winners);
+}
+
+template <class T>
+void class_reduce(Team team, Rows<T> rows, Classes classes, Phi phi, Reduction reduction,
+                  Table<T> table) {
+  PanelWalk<T> panel(team, rows, classes, phi, table.panel);
+  const int64_t columns = table.panel.size();
+  const bool is_max = reduction == Reduction::kMax;
+  for (const std::vector<Segment>& segments : panel.segments) {
+    const Segment& first = segments.front();  // a class that spans blocks begins one of them
+    if (first.is_whole) continue;
+    const T empty = reduction == Reduction::kLogSumExp ? -kInfinity<T> : 0;
+    std::fill_n(table.values + first.label * columns, columns, empty);
+    if (is_max) std::fill_n(table.winners + first.label * columns, columns, -1);
+  }
+  panel.run([&](Tile<T>& tile, int, bool both_sides) {
+    tile.compute();
+    if (!is_max) tile.apply_phi();
+    const auto fold = [&](Side<T> side) {
+      for (const Segment& segment : panel.segments_of(side.reduced)) {
+        const int64_t entry = panel.entry(segment, side.kept);
+        if (is_max) {
+          fold_winners(side, segment, phi, table.values + entry, table.winners + entry);
+        } else {
+          fold_segment(side, segment, reduction, table.values + entry);
+        }
+      }
+    };
+    fold(tile.side());
+    if (both_sides) fold(tile.flipped_side());
+  });
+  if (!is_max) return;
+  team.for_work(16.0 * classes.count * columns).for_each(classes.count, [&](int64_t c, int) {
+    T* values = table.values + c * columns;
+    with_phi<T>(phi, [&](auto lanes_phi) {
+      for_vectors<T>(columns, [=](int64_t j, auto lanes) SK_LAMBDA {
+        store(values + j, lanes_phi.value(load(values + j, lanes)), lanes);
+      });
+    });
+  });
+}
+
+template <class T>
+void class_max_grad(PanelWalk<T>& panel, Phi phi, Table<T> table, const T* upstream) {
+  std::vector<TileWinners<T>> scratch(panel.walk.workers());
+  const T sign = rises(phi) ? -1 : 1;
+  panel.run([&](Tile<T>& tile, int worker, bool both_sides) {
+    TileWinners<T>& winners = scratch[worker];
+    winners.start(tile);
+    Vec<T> nearest = splat(-kInfinity<T>);
+    const auto list = [&](const Block<T>& reduced, const Block<T>& kept, Winners<T>& side) {
+      for (const Segment& segment : panel.segments_of(reduced)) {
+        const int64_t entry = panel.entry(segment, kept);
+        const std::pair<T*, Int<T>*> out = side.add_segment();
+        std::copy_n(table.winners + entry, kept.size(), out.second);
+        with_phi<T>(phi, [&](auto lanes_phi) {
+          for_vectors<T>(kept.size(), [&](int64_t j, auto lanes) SK_LAMBDA {
+            const Vec<T> value = load(table.values + entry + j, lanes);
+            const Mask<T> row = load(out.second + j);
+            const Mask<T> is_here = (row >= Int<T>(reduced.begin)) & (row < Int<T>(reduced.end()));
+            const Mask<T> is_other = row != lane_numbers<T>() + Int<T>(kept.begin + j);
+            const Vec<T> weight = load(upstream + entry + j, lanes) * lanes_phi.slope(value);
+            store(out.first + j, is_here ? weight : Vec<T>{});
+            store(out.second + j, (is_here ? row : splat(Int<T>(reduced.begin))) - Int<T>(reduced.begin));
+            const Vec<T> nearness = keep(lanes, sign * value, -kInfinity<T>);
+            nearest = larger((is_here & is_other) ? nearness : nearest, nearest);
+          });
+        });
+      }
+    };
+    list(*tile.down, *tile.across, winners.for_across);
+    if (both_sides) list(*tile.across, *tile.down, winners.for_down);
+    tile.assume_nearest(squared_distance_at(phi, sign * largest_lane<T>(nearest)));
+    winners.add_gradient(tile, phi);
+  });
+}
+
+template <class T>
+void class_reduce_grad(Team team, Rows<T> rows, Classes classes, Phi phi, Reduction reduction,
+                       Table<T> table, const T* upstream) {
+  PanelWalk<T> panel(team, rows, classes, phi, table.panel);
+  if (reduction == Reduction::kMax) return class_max_grad(panel, phi, table, upstream);
+  // Replaces a side's values by the weights that its own direction gives them.
+  const auto weigh = [&](Side<T> side) {
+    with_phi<T>(phi, [&](auto lanes_phi) {
+      for (const Segment& segment : panel.segments_of(side.reduced)) {
+        const int64_t entry = panel.entry(segment, side.kept);
+        for_vectors<T>(side.kept.size(), [&, lanes_phi](int64_t j, auto lanes) SK_LAMBDA {
+          const Vec<T> weight = load(upstream + entry + j, lanes);
+          const bool is_sum = reduction == Reduction::kSum;
+          const Vec<T> peak = is_sum ? Vec<T>{} : finite_peak<T>(load(table.values + entry + j, lanes));
+          for (int64_t i = segment.begin; i < segment.end; ++i) {
+            const Vec<T> value = load(side.matrix[i] + j);
+            const Vec<T> share = is_sum ? weight : weight * exp_lanes<T>(value - peak);
+            store(side.matrix[i] + j, share * lanes_phi.slope(value));
+          }
+        });
+      }
+    });
+  };
+  panel.run([&](Tile<T>& tile, int, bool both_sides) {
+    tile.compute();
+    tile.apply_phi();
+    if (both_sides) weigh(tile.flipped_side());
+    weigh(tile.side());
+    if (tile.is_diagonal()) tile.flipped_side();
+    if (both_sides || tile.is_diagonal()) {
+      transpose<T, true>(tile.spare(), tile.across->size(), tile.down->size(), tile.matrix);
+    }
+    tile.add_gradient();
+  });
+}

@@ -1,0 +1,55 @@
+// phi, from a pair's raw value: the dot product for kDot, and otherwise the squared distance.
+
+template <class T, Kind kKind>
+struct PhiLanes {
+  T gain, decay;
+
+  SK_INLINE Vec<T> value(Vec<T> raw) const {
+    if constexpr (kKind == Kind::kRbf) return gain * exp_lanes<T>(raw * -decay);
+    if constexpr (kKind == Kind::kDistance) return gain * sqrt_lanes<T>(raw);
+    return gain * raw;
+  }
+
+  // The gradient of phi(x, y) in x is slope * y for kDot, and slope * (y - x) for the others.
+  SK_INLINE Vec<T> slope(Vec<T> value) const {
+    if constexpr (kKind == Kind::kRbf) return 2 * decay * value;
+    if constexpr (kKind == Kind::kDistance) return value == 0 ? Vec<T>{} : -gain * gain / value;
+    return splat(kKind == Kind::kDot ? gain : -2 * gain);
+  }
+};
+
+// Calls use(PhiLanes), so that the kind is known at compile time inside the loops.
+template <class T, class Use>
+SK_INLINE auto with_phi(Phi phi, Use use) {
+  // An infinite decay would turn a distance of 0 into NaN.
+  const T gain = phi.gain, decay = std::min<double>(phi.decay, std::numeric_limits<T>::max() / 4);
+  switch (phi.kind) {
+    case Kind::kDot:
+      return use(PhiLanes<T, Kind::kDot>{gain, decay});
+    case Kind::kSquaredDistance:
+      return use(PhiLanes<T, Kind::kSquaredDistance>{gain, decay});
+    case Kind::kDistance:
+      return use(PhiLanes<T, Kind::kDistance>{gain, decay});
+    default:
+      return use(PhiLanes<T, Kind::kRbf>{gain, decay});
+  }
+}
+
+// Whether phi rises with the raw value.
+inline bool rises(Phi phi) { return (phi.gain >= 0) != (phi.kind == Kind::kRbf); }
+
+// The squared distance at which phi takes this value.
+inline double squared_distance_at(Phi phi, double value) {
+  const double base = value / phi.gain;
+  if (phi.kind == Kind::kRbf) return -std::log(base) / phi.decay;
+  return phi.kind == Kind::kDistance ? base * base : base;
+}
+
+// |x|^2 + |y|^2 - 2 x.y is off by a few roundings of `lengths`, which is |x|^2 + |y|^2. Pairs that
+// are closer than the result need their differences taken directly.
+template <class T>
+T trusted_squared_distance(Phi phi, T lengths) {
+  // Where that error is too small to show in phi, only the gradient's rowsum x - W y cancels.
+  const bool value_is_safe = sizeof(T) == 8 || (phi.kind == Kind::kRbf && phi.decay * lengths < 32);
+  return lengths * T(value_is_safe ? 1e-4 : 1.0 / 32);
+}

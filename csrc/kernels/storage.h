@@ -1,0 +1,89 @@
+// Aligned scratch memory, and matrices padded to whole vectors.
+
+constexpr int kCacheLine = 64;
+
+constexpr int64_t divide_up(int64_t size, int64_t unit) { return (size + unit - 1) / unit; }
+constexpr int64_t round_up(int64_t size, int64_t unit) { return divide_up(size, unit) * unit; }
+
+// Grows on demand, and does not keep or set its contents.
+template <class T>
+class Buffer {
+ public:
+  T* reserve(int64_t count) {
+    if (count > capacity_) {
+      // Aligning by hand is several times quicker than an aligned allocation.
+      bytes_.reset(new char[count * sizeof(T) + kCacheLine]);
+      capacity_ = count;
+    }
+    return reinterpret_cast<T*>(round_up(reinterpret_cast<intptr_t>(bytes_.get()), kCacheLine));
+  }
+
+ private:
+  std::unique_ptr<char[]> bytes_;
+  int64_t capacity_ = 0;
+};
+
+// A row length that is an odd number of cache lines, so that a column spreads over all cache sets.
+template <class T>
+constexpr int64_t odd_stride(int64_t columns) {
+  constexpr int kLine = kCacheLine / sizeof(T);
+  return (divide_up(columns, kLine) | 1) * kLine;
+}
+
+template <class T>
+struct Matrix {
+  T* data = nullptr;
+  int64_t stride = 0;
+  T* operator[](int64_t row) const { return data + row * stride; }
+};
+
+// Stores the transpose of `from` in `to`, or adds it. Both must be padded to whole squares.
+template <class T, bool kAdd = false>
+void transpose(Matrix<T> from, int64_t rows, int64_t columns, Matrix<T> to) {
+  for (int64_t i = 0; i < rows; i += kLanes<T>) {
+    for (int64_t j = 0; j < columns; j += kLanes<T>) {
+      Square<T> square;
+      square.read(from[i] + j, from.stride);
+      square.transpose();
+      if constexpr (kAdd) {
+        SK_UNROLL for (int r = 0; r < kLanes<T>; ++r) square.rows[r] += load(to[j + r] + i);
+      }
+      square.write(to[j] + i, to.stride);
+    }
+  }
+}
+
+// Copies the upper triangle onto the lower, or with kUpwards the lower onto the upper.
+template <class T, bool kUpwards = false>
+void mirror(Matrix<T> matrix, int64_t size) {
+  for (int64_t low = 0; low < size; low += kLanes<T>) {
+    for (int64_t high = low; high < size; high += kLanes<T>) {
+      const int64_t i = kUpwards ? high : low, j = kUpwards ? low : high;
+      Square<T> square;
+      square.read(matrix[i] + j, matrix.stride);
+      square.transpose();
+      if (i == j) {
+        SK_UNROLL for (int r = 0; r < kLanes<T>; ++r) {
+          const Mask<T> is_copy = kUpwards ? lane_numbers<T>() > r : lane_numbers<T>() < r;
+          square.rows[r] = is_copy ? square.rows[r] : load(matrix[i + r] + i);
+        }
+      }
+      square.write(matrix[j] + i, matrix.stride);
+    }
+  }
+}
+
+// One value of type V for each row, with a vector's worth of zeros after the last.
+template <class V, class ValueOf>
+std::vector<V> per_row(Classes classes, ValueOf value_of_class) {
+  std::vector<V> values(classes.offsets[classes.count] + SK_VECTOR_BYTES / sizeof(V));
+  for (int64_t c = 0; c < classes.count; ++c) {
+    std::fill_n(values.data() + classes[c].begin, classes[c].size(), V(value_of_class(c)));
+  }
+  return values;
+}
+
+template <class T>
+std::vector<Int<T>> class_of_each_row(Classes classes) {
+  return per_row<Int<T>>(classes, [](int64_t c) { return c; });
+}

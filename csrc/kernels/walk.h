@@ -1,0 +1,148 @@
+// Cuts rows into blocks, and visits each pair of blocks once.
+
+// A tile of this many rows squared stays in a 512 KB L2 cache beside the rows that it reads.
+template <class T>
+constexpr int kMaxBlockRows = sizeof(T) == 4 ? 192 : 128;
+constexpr int kMinBlockRows = 32;
+
+template <class T>
+class Walk {
+ public:
+  std::vector<Block<T>> blocks;
+
+  Walk(Team team, Phi phi) : team_(team), phi_(phi), tiles_(team.size()) {}
+
+  int workers() const { return team_.size(); }
+
+  // Starts again on other rows, with the memory that it has.
+  void clear() { blocks.clear(); }
+
+  // Adds the rows at these places as blocks of even size, and returns the blocks' numbers.
+  Range add(Rows<T> rows, Range places) {
+    // A tile holds two blocks, so a round needs twice as many blocks as there are threads.
+    const int64_t per_round = workers() == 1 ? 1 : 2 * workers();
+    const int64_t count = round_up(divide_up(places.size() + !places.size(), kMaxBlockRows<T>), per_round);
+    const int64_t size = round_up(std::max<int64_t>(divide_up(places.size(), count), kMinBlockRows), kPanel<T>);
+    const int64_t first = blocks.size();
+    for (int64_t begin = places.begin; begin < places.end; begin += size) {
+      blocks.push_back({begin, rows.slice({begin, std::min(begin + size, places.end)}), {}});
+    }
+    return {first, static_cast<int64_t>(blocks.size())};
+  }
+
+  // Call once all blocks are added, before any tile needs their product.
+  void pack() {
+    if (blocks.empty()) return;
+    starts_.assign(1, 0);
+    for (const Block<T>& block : blocks) {
+      starts_.push_back(starts_.back() + Packed<T>::entries(block.source));
+    }
+    T* memory = packed_memory_.reserve(starts_.back());
+    const T* centre = phi_.kind == Kind::kDot ? nullptr : rough_centre();
+    team_.for_each(blocks.size(), [&](int64_t b, int) {
+      blocks[b].centred.fill(memory + starts_[b], blocks[b].source, centre);
+    });
+  }
+
+  // Calls visit(tile, worker) for each tile with `down` in one range and `across` in the other, or
+  // for the upper triangle if the ranges are the same.
+  //
+  // No two tiles that share a block run at once, and each block sees its tiles in a fixed order.
+  // So a visit may add to the results of both its blocks, and every run gives the same bits.
+  template <class Visit>
+  void run(Range down, Range across, const Visit& visit) {
+    if (!down.size() || !across.size()) return;
+    if (workers() == 1) return run_in_any_order(down, across, visit);
+    std::vector<std::atomic<int>> done(blocks.size());
+    std::vector<int> planned(blocks.size());
+    std::vector<Task> tasks;
+    const int64_t rounds = std::max(down.size(), across.size());
+    for (int64_t round = 0; round < rounds; ++round) {
+      for_round(down, across, round, [&](int a, int b) {
+        tasks.push_back({a, b, planned[a], planned[b]});
+        planned[a] += 1, planned[b] += a != b;
+      });
+      // Planning only so far ahead keeps the list of tasks from growing with the square of n.
+      if (tasks.size() < 4096 && round + 1 < rounds) continue;
+      team_.for_each(tasks.size(), [&](int64_t index, int worker) {
+        const auto [a, b, a_turn, b_turn] = tasks[index];
+        if (!team_.wait_for(done[a], a_turn) || !team_.wait_for(done[b], b_turn)) return;
+        visit(start_tile(a, b, worker), worker);
+        done[a].store(a_turn + 1, std::memory_order_release);
+        if (a != b) done[b].store(b_turn + 1, std::memory_order_release);
+      });
+      tasks.clear();
+    }
+  }
+
+  // The same tiles, for visits that write nothing per block.
+  template <class Visit>
+  void run_in_any_order(Range down, Range across, const Visit& visit) {
+    team_.for_each(down.size() * across.size(), [&](int64_t index, int worker) {
+      const int64_t a = down.begin + index / across.size(), b = across.begin + index % across.size();
+      if (down.begin != across.begin || a <= b) visit(start_tile(a, b, worker), worker);
+    });
+  }
+
+  int64_t number_of(const Block<T>* block) const { return block - blocks.data(); }
+
+ private:
+  struct Task {
+    int down, across, down_turn, across_turn;
+  };
+
+  Tile<T>& start_tile(int64_t a, int64_t b, int worker) {
+    tiles_[worker].tile.start(blocks[a], blocks[b], phi_);
+    return tiles_[worker].tile;
+  }
+
+  // The tiles of one round, which share no block.
+  template <class Add>
+  static void for_round(Range down, Range across, int64_t round, Add add) {
+    if (down.begin != across.begin) {
+      const bool turn_down = down.size() > across.size();
+      for (int64_t i = 0; i < std::min(down.size(), across.size()); ++i) {
+        add(down.begin + (turn_down ? (i + round) % down.size() : i),
+            across.begin + (turn_down ? i : (i + round) % across.size()));
+      }
+      return;
+    }
+    // A round-robin tournament on an odd circle. The block left over meets itself; with an even
+    // count it meets the last block instead, and the diagonal takes a final round.
+    const int64_t count = down.size(), circle = count - 1 + count % 2;
+    for (int64_t i = 0; i < (round == circle ? count : circle); ++i) {
+      int64_t j = round == circle ? i : (round + circle - i) % circle;
+      if (j == i && round < circle && circle < count) j = circle;
+      if (i <= j) add(down.begin + i, down.begin + j);
+    }
+  }
+
+  // Any point among the rows keeps their lengths small, so a sample's mean will do.
+  const T* rough_centre() {
+    constexpr int kSamples = 16;
+    const int64_t width = blocks[0].source.width, count = blocks.size();
+    T* centre = centre_memory_.reserve(round_up(width, kLanes<T>));
+    std::fill_n(centre, round_up(width, kLanes<T>), T(0));
+    for (int64_t sample = 0; sample < kSamples; ++sample) {
+      const Rows<T>& rows = blocks[sample * count / kSamples].source;
+      const T* row = rows.data + sample * count % kSamples * rows.count / kSamples * width;
+      for (int64_t k = 0; k < width; ++k) centre[k] += row[k] / kSamples;
+    }
+    return centre;
+  }
+
+  struct alignas(kCacheLine) WorkerTile {
+    Tile<T> tile;
+  };
+
+  Team team_;
+  Phi phi_;
+  std::vector<WorkerTile> tiles_;
+  std::vector<int64_t> starts_;
+  Buffer<T> packed_memory_, centre_memory_;
+};
+
+// The team for visiting this many pairs. A pair costs its width, and a little for phi.
+inline Team team_for_pairs(Team team, double pairs, int64_t width) {
+  return team.for_work(pairs * (width + 32) / 4);
+}

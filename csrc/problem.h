@@ -1,0 +1,98 @@
+// The plain types that pass between the Python bindings and the kernels of each instruction set.
+// simkernels/backends/contract.py says what each kernel computes.
+#pragma once
+
+#include <cstdint>
+
+#include "threads.h"
+
+namespace simkernels {
+
+enum class Kind { kDot, kSquaredDistance, kDistance, kRbf };
+enum class Reduction { kSum, kMax, kLogSumExp };
+
+struct Phi {
+  Kind kind;
+  double gain, decay;
+};
+
+struct Range {
+  int64_t begin, end;
+  int64_t size() const { return end - begin; }
+};
+
+template <class T>
+struct Rows {
+  const T* data;  // [count, width]
+  int64_t count, width;
+  T* grad;  // [count, width] and added to, or null
+
+  Rows slice(Range range) const {
+    const int64_t skip = range.begin * width;
+    return {data + skip, range.size(), width, grad ? grad + skip : nullptr};
+  }
+};
+
+struct Classes {
+  const int64_t* offsets;  // [count + 1], rising from 0 to the number of rows
+  int64_t count;
+  Range operator[](int64_t c) const { return {offsets[c], offsets[c + 1]}; }
+};
+
+struct PairWeights {
+  const double *own, *row, *column;  // [K] each
+  bool with_self;
+};
+
+template <class T>
+struct Table {
+  Range panel;
+  T* values;         // [K, panel.size()]
+  int32_t* winners;  // the same shape, for kMax
+};
+
+template <class T>
+struct Gathered {
+  const int64_t* order;  // [count] distinct rows of the source, or null for all of them in order
+  T* rows;               // [count, width]
+  T* inverse_lengths;    // [count], or null if the rows keep their length
+  int64_t count, width;
+};
+
+template <class T>
+struct Factored {
+  double min_pivot;
+  T* logdets;
+  bool* failed;
+};
+
+template <class T>
+struct Kernels {
+  bool (*gather)(Team, const T* source, Gathered<T>);  // whether all rows are finite
+  void (*scatter)(Team, const T* grad, T scale, Gathered<T>, T* source_grad);
+  void (*pairwise)(Team, Rows<T> x, const Rows<T>* y, Phi, T* values);
+  void (*pairwise_grad)(Team, Rows<T> x, const Rows<T>* y, Phi, const T* values, const T* upstream);
+  void (*row_reduce)(Team, Rows<T>, Classes, Phi, Reduction, T* values);
+  void (*row_reduce_grad)(Team, Rows<T>, Classes, Phi, Reduction, const T* values,
+                          const T* upstream);
+  void (*class_reduce)(Team, Rows<T>, Classes, Phi, Reduction, Table<T>);
+  void (*class_reduce_grad)(Team, Rows<T>, Classes, Phi, Reduction, Table<T>, const T* upstream);
+  double (*sum_total)(Team, Rows<T>, Classes, Phi, PairWeights);
+  double (*max_total)(Team, Rows<T>, Classes, Phi, PairWeights);
+  void (*ragged_logdet)(Team, Rows<T>, Classes, Phi, const double* jitter, const double* weights,
+                        Factored<T>);
+  void (*cholesky_logdet)(Team, const T* matrices, int64_t count, int64_t size, T* inverses,
+                          Factored<T>);
+};
+
+struct Target {
+  Kernels<float> f32;
+  Kernels<double> f64;
+};
+
+extern const Target kBaseline;
+#if defined(__x86_64__)
+extern const Target kAvx2, kAvx512;
+#endif
+
+}  // namespace simkernels

@@ -1,0 +1,124 @@
+"""What a backend computes. Each backend is a module with these functions.
+
+Nothing here checks arguments or touches autograd. Apart from the input of `gather`, tensors are
+contiguous, and all float32 or all float64. Class sizes and weights are NumPy arrays on the host.
+A gradient twin *adds* to the `grad` that it is given, so the terms of a loss share one buffer.
+
+Results stay accurate for rows that are close together but far from the mean. A row's distance to
+itself is exactly 0, and a distance of 0 has no gradient. Non-finite rows may give any values, but
+no error and no access out of bounds. No function holds an [n, n] or an [n, K] array of its own,
+except the blocks that it factors.
+"""
+
+from enum import IntEnum
+from typing import NamedTuple, Protocol
+
+from torch import Tensor
+
+from simkernels.batch import Batch, Floats, Groups, Integers
+from simkernels.similarity import Phi
+
+
+class Reduction(IntEnum):
+    """csrc/problem.h has the same numbers."""
+
+    SUM = 0
+    MAX = 1
+    LOGSUMEXP = 2
+
+
+class PairWeights(NamedTuple):
+    """The weight of class c for a row of class a: own[a] if a == c, else row[a] * column[c]."""
+
+    own: Floats  # [K]
+    row: Floats  # [K]
+    column: Floats  # [K]
+    with_self: bool = True  # whether a sum over a row's own class counts the row itself
+
+
+class Gathered(NamedTuple):
+    rows: Tensor  # [n, d]
+    inverse_lengths: Tensor | None  # [n] if scaled to unit length; 0 for a zero row
+    guard: Tensor | None  # a scalar: NaN if a row is not finite, else 1. None also means 1
+
+
+class Table(NamedTuple):
+    values: Tensor  # [K, R]
+    winners: Tensor | None  # [K, R] int32, for MAX: the row of each class that gave the value
+
+
+class Backend(Protocol):
+    def takes(self, tensor: Tensor) -> bool:
+        """Whether it can run on this tensor's device."""
+
+    def gather(self, z: Tensor, order: Integers | None, unit_length: bool) -> Gathered:
+        """A copy of z[order] (all of z for None), widened from half precision to float32."""
+
+    def scatter(
+        self, grad: Tensor, scale: Tensor, gathered: Gathered, order: Integers | None, size: int
+    ) -> Tensor:
+        """The gradient twin of `gather` for the upstream `scale * grad`: a new [size, d]."""
+
+    def pairwise(self, x: Tensor, y: Tensor | None, phi: Phi) -> Tensor:
+        """phi(x_i, y_j), [R, M]. None stands for x itself."""
+
+    def pairwise_grad(
+        self, x: Tensor, y: Tensor | None, phi: Phi, values: Tensor, upstream: Tensor
+    ) -> tuple[Tensor, Tensor | None]:
+        """New gradients for x and y, given the `values` that `pairwise` returned."""
+
+    def row_reduce(self, rows: Tensor, groups: Groups, phi: Phi, reduction: Reduction) -> Tensor:
+        """[2, n]: each row's SUM or LOGSUMEXP over the rest of its class, and over other classes.
+
+        An empty LOGSUMEXP is -inf.
+        """
+
+    def row_reduce_grad(
+        self,
+        rows: Tensor,
+        groups: Groups,
+        phi: Phi,
+        reduction: Reduction,
+        values: Tensor,
+        upstream: Tensor,
+        grad: Tensor,
+    ) -> None: ...
+
+    def class_reduce(
+        self, rows: Tensor, groups: Groups, phi: Phi, reduction: Reduction, panel: range
+    ) -> Table:
+        """The reduction over each class, the row itself included, for each row of the panel."""
+
+    def class_reduce_grad(
+        self,
+        rows: Tensor,
+        groups: Groups,
+        phi: Phi,
+        reduction: Reduction,
+        panel: range,
+        table: Table,
+        upstream: Tensor,
+        grad: Tensor,
+    ) -> None: ...
+
+    def weighted_total(
+        self, batch: Batch, phi: Phi, reduction: Reduction, weights: PairWeights
+    ) -> Tensor:
+        """The weighted sum of the whole SUM or MAX table, with its gradient in the same pass.
+
+        A SUM costs O(n d) where `phi.has_closed_sums`.
+        """
+
+    def ragged_logdet(
+        self, batch: Batch, phi: Phi, jitter: Floats, weights: Floats, min_pivot: float
+    ) -> tuple[Tensor, Tensor]:
+        """logdet(phi(C, C) + jitter[c] I) for each class, [K], and which ones failed, [K] bool.
+
+        A block fails when a pivot of its factorisation is not above `min_pivot` times its
+        diagonal entry. If none fails, each adds weights[c] times its gradient to `batch.grad`.
+        """
+
+    def cholesky_logdet(
+        self, matrices: Tensor, min_pivot: float, inverses: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """The same for (A + A^T) / 2 of each matrix of [B, n, n]. Fills `inverses` if given."""

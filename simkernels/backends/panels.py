@@ -1,0 +1,55 @@
+"""Cuts work into pieces whose memory stays in proportion to the input."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from simkernels.backends.contract import Backend, PairWeights, Reduction
+from simkernels.batch import Batch, Groups, Integers, upload
+from simkernels.similarity import Phi
+
+
+def panels(span: range, entries_per_row: int, rows: Tensor) -> Iterator[range]:
+    """Even pieces of `span`, each with a table of at most twice the size of `rows`."""
+    # Below these sizes memory is no concern, and more pieces would only add calls.
+    entries = max(2 * rows.numel(), 2**20 if rows.is_cpu else 2**25)
+    count = -(-len(span) // max(1, entries // max(1, entries_per_row)))
+    for piece in range(count):
+        yield span[len(span) * piece // count : len(span) * (piece + 1) // count]
+
+
+def size_buckets(groups: Groups, classes: Integers) -> Iterator[tuple[Integers, Integers]]:
+    """Splits `classes` into buckets of like size, so that padding them wastes little.
+
+    Gives each bucket's classes, [B], and their rows, [B, largest size], padded with -1.
+    """
+    levels = np.ceil(2 * np.log2(groups.counts[classes]))
+    for level in np.unique(levels):
+        bucket = classes[levels == level]
+        places = np.arange(groups.counts[bucket].max())
+        members = groups.offsets[bucket, None] + places
+        yield bucket, np.where(places < groups.counts[bucket, None], members, -1)
+
+
+def total_by_panels(
+    backend: Backend, batch: Batch, phi: Phi, reduction: Reduction, weights: PairWeights
+) -> Tensor:
+    """`weighted_total`, for any reduction, from a backend's `class_reduce`."""
+    rows, groups = batch.rows, batch.groups
+    classes = upload(groups.classes(), rows)
+    own, row, column = upload(np.stack(weights[:3]), rows)
+    pieces = list(panels(range(len(rows)), len(groups), rows))
+    # Small tensors that outlive each table would fragment the heap, so there is only this one.
+    totals = rows.new_empty(len(pieces))
+    for index, panel in enumerate(pieces):
+        here = classes[panel.start : panel.stop]
+        upstream = torch.outer(column, row[here]).scatter_(0, here[None], own[here][None])
+        table = backend.class_reduce(rows, groups, phi, reduction, panel)
+        totals[index] = (table.values * upstream).sum()
+        if batch.grad is not None:
+            backend.class_reduce_grad(
+                rows, groups, phi, reduction, panel, table, upstream, batch.grad
+            )
+    return totals.sum()

@@ -1,0 +1,33 @@
+"""The contract in plain torch, for any device. It favours clarity over speed."""
+
+from torch import Tensor
+
+from simkernels.backends.reference.logdet import cholesky_logdet, ragged_logdet
+from simkernels.backends.reference.pairs import pairwise, pairwise_grad
+from simkernels.backends.reference.reductions import (
+    class_reduce,
+    class_reduce_grad,
+    row_reduce,
+    row_reduce_grad,
+    weighted_total,
+)
+from simkernels.backends.reference.rows import gather, scatter
+
+__all__ = [
+    "cholesky_logdet",
+    "class_reduce",
+    "class_reduce_grad",
+    "gather",
+    "pairwise",
+    "pairwise_grad",
+    "ragged_logdet",
+    "row_reduce",
+    "row_reduce_grad",
+    "scatter",
+    "takes",
+    "weighted_total",
+]
+
+
+def takes(tensor: Tensor) -> bool:
+    return True

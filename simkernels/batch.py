@@ -1,0 +1,152 @@
+"""Labels checked and rows grouped by them.
+
+Grouping runs on the host for every device. It is quicker there at training sizes, and it lets a
+backend plan its launches from the class sizes without waiting for the GPU again.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+Labels: TypeAlias = Tensor | NDArray[Any] | Sequence[int] | Sequence[float]
+Integers: TypeAlias = NDArray[np.int64]
+Floats: TypeAlias = NDArray[np.float64]
+
+IGNORED_LABEL = -100
+
+
+@dataclass(slots=True)
+class Groups:
+    """The classes of rows that are sorted by label: class c is rows offsets[c]:offsets[c + 1]."""
+
+    labels: Integers  # [K], ascending
+    counts: Integers  # [K], none zero
+    offsets: Integers  # [K + 1]
+
+    @classmethod
+    def of_sizes(cls, counts: Integers, labels: Integers | None = None) -> "Groups":
+        offsets = np.zeros(len(counts) + 1, np.int64)
+        counts.cumsum(out=offsets[1:])
+        return cls(np.arange(len(counts)) if labels is None else labels, counts, offsets)
+
+    def __len__(self) -> int:
+        return len(self.counts)
+
+    def classes(self) -> Integers:
+        """Each row's class index, [n]."""
+        return np.arange(len(self)).repeat(self.counts)
+
+    def members(self, classes: Integers) -> Integers:
+        """The rows of the listed classes, one class after another."""
+        counts = self.counts[classes]
+        shifts = self.offsets[classes] - (counts.cumsum() - counts)
+        members: Integers = np.arange(counts.sum()) + shifts.repeat(counts)
+        return members
+
+
+@dataclass(slots=True)
+class Batch:
+    """The rows of V, sorted by class. A scalar's terms add their gradients to `grad`, if set."""
+
+    rows: Tensor  # [n, d], float32 or float64
+    groups: Groups
+    grad: Tensor | None = None  # [n, d]
+
+    def merged(self) -> "Batch":
+        """The same rows as a single class."""
+        size = len(self.rows)
+        # No class can have the ignored label, so errors can tell this one from a real class.
+        whole = Groups(np.array([IGNORED_LABEL]), np.array([size]), np.array([0, size]))
+        return Batch(self.rows, whole, self.grad)
+
+
+def upload(array: NDArray[Any], like: Tensor) -> Tensor:
+    """`array` on the device of `like`, floats in its dtype, without waiting for that device."""
+    tensor = torch.from_numpy(array)
+    if tensor.is_floating_point():
+        tensor = tensor.to(like.dtype)
+    return tensor if like.is_cpu else tensor.to(like.device, non_blocking=True)
+
+
+def group_rows(shape: Sequence[int], labels: Labels | None) -> tuple[Integers, Groups]:
+    """The order that sorts the rows of embeddings.flatten(0, -2) by label, and their classes."""
+    ids = sample_labels(shape, labels)
+    if len(shape) == 3:
+        ids = ids.repeat(shape[1])
+    # NumPy sorts 16-bit keys by radix, which repays the range check from a few hundred rows up.
+    narrow = len(ids) > 512 and ids.min() >= -(2**15) and ids.max() < 2**15
+    order = (ids.astype(np.int16) if narrow else ids).argsort(kind="stable")
+    ids = ids[order]
+    if len(ids) and ids[0] <= IGNORED_LABEL:
+        kept = ids != IGNORED_LABEL
+        order, ids = order[kept], ids[kept]
+    is_edge = np.empty(len(ids) + 1, np.bool_)
+    is_edge[0] = is_edge[-1] = True
+    np.not_equal(ids[1:], ids[:-1], out=is_edge[1:-1])
+    offsets = is_edge.nonzero()[0]
+    starts = offsets[:-1]
+    return order, Groups(ids[starts], offsets[1:] - starts, offsets)
+
+
+def sample_labels(shape: Sequence[int], labels: Labels | None) -> Integers:
+    """One checked integer for each sample of embeddings with this shape."""
+    samples = shape[0]
+    if labels is None:
+        if len(shape) == 2:
+            raise ValueError(
+                "labels is None, but [N, d] embeddings need labels. To make each sample its own "
+                "class, pass embeddings as [B, views, d]."
+            )
+        return np.arange(samples)
+    ids = _integers(labels)
+    if ids.ndim == 2 and ids.shape[1] == 1:
+        ids = ids[:, 0]
+    if ids.ndim != 1:
+        raise ValueError(
+            f"labels must be [N] or [N, 1], one class for each row, but got shape "
+            f"{list(ids.shape)}. Multi-label input is not supported; for one-hot labels, pass "
+            "labels.argmax(1)."
+        )
+    if len(ids) != samples:
+        unit = "rows" if len(shape) == 2 else "samples"
+        message = f"labels has {len(ids)} entries but embeddings has {samples} {unit}."
+        if len(shape) == 2 and 0 < len(ids) < samples and samples % len(ids) == 0:
+            views = samples // len(ids)
+            message += (
+                f" For {views} views of each sample, pass embeddings as [{len(ids)}, {views}, d]."
+            )
+        raise ValueError(message)
+    return ids
+
+
+def _integers(labels: Labels) -> Integers:
+    if isinstance(labels, Tensor):
+        # NumPy has no bfloat16.
+        array = (labels.float() if labels.dtype == torch.bfloat16 else labels).numpy(force=True)
+    else:
+        try:
+            array = np.asarray(labels)
+        except ValueError as error:
+            raise ValueError(
+                "labels must hold one class for each row, but its entries differ in length. "
+                "Multi-label input is not supported."
+            ) from error
+    if array.dtype == np.int64:
+        return array
+    if array.dtype.kind not in "biuf":
+        raise TypeError(
+            f"labels must be integers of at most 64 bits, but got {array.dtype} values. To number "
+            "other labels, use numpy.unique(labels, return_inverse=True)."
+        )
+    with np.errstate(invalid="ignore"):
+        ids = array.astype(np.int64)
+    if (ids != array).any():
+        raise ValueError(
+            f"labels must be integers that fit int64, but got {array[ids != array].flat[0]}."
+        )
+    return ids

@@ -1,0 +1,49 @@
+"""Graph cut."""
+
+from typing import ClassVar
+
+import numpy as np
+from torch import Tensor
+
+from simkernels import checks
+from simkernels.backends.contract import PairWeights, Reduction
+from simkernels.batch import Batch, upload
+from simkernels.functions.base import SetFunction
+from simkernels.ops.reductions import class_totals, weighted_total
+from simkernels.similarity import Similarity, check_similarity
+
+
+class GraphCut(SetFunction):
+    """f(A) = lam * (the sum of s over A x V) - (the sum of s over A x A)."""
+
+    settings: ClassVar = {"similarity": check_similarity, "lam": checks.non_negative}
+    loss_name = "GraphCutLoss"
+
+    def __init__(self, similarity: Similarity, lam: float = 1.0) -> None:
+        self.similarity = similarity
+        self.lam = lam
+
+    def per_class(self, batch: Batch) -> Tensor:
+        own, other = class_totals(batch, self.similarity.phi)  # [K], [K]
+        counts = batch.groups.counts
+        shifts = self.similarity.shift * counts * (self.lam * len(batch.rows) - counts)
+        return (self.lam - 1) * own + self.lam * other + upload(shifts, own)
+
+    def total(self, batch: Batch, ti_weight: float) -> Tensor:
+        return self._pair_total(batch, ti_weight * (self.lam - 1), ti_weight * self.lam)
+
+    def correlation(self, batch: Batch) -> Tensor:
+        """All that f(V) leaves is the pairs that cross classes, whatever lam is."""
+        return self._pair_total(batch, 0.0, 1.0)
+
+    def _pair_total(self, batch: Batch, within: float, between: float) -> Tensor:
+        """The sum of s over ordered pairs, with one weight within classes and one between."""
+        counts = batch.groups.counts
+        ones = np.ones(len(counts))
+        weights = PairWeights(within * ones, between * ones, ones)
+        total = weighted_total(batch, self.similarity.phi, Reduction.SUM, weights)
+        if not self.similarity.shift:
+            return total
+        pairs_within = int(counts @ counts)
+        pairs_between = len(batch.rows) ** 2 - pairs_within
+        return total + self.similarity.shift * (within * pairs_within + between * pairs_between)

@@ -1,0 +1,30 @@
+"""The literal measures as a loss."""
+
+from typing import ClassVar
+
+from torch import Tensor
+
+from simkernels import checks
+from simkernels.batch import Batch
+from simkernels.functions.base import SetFunction, check_set_function
+from simkernels.losses.base import Loss
+
+
+class SIMLoss(Loss):
+    """ti_weight * the total information of `f`, with no scaling or averaging."""
+
+    settings: ClassVar = {"f": check_set_function, "ti_weight": checks.number}
+
+    def __init__(self, f: SetFunction, ti_weight: float = 1.0) -> None:
+        super().__init__()
+        self.f = f
+        self.ti_weight = ti_weight
+
+    @property
+    def unit_length(self) -> bool:
+        return self.f.unit_length
+
+    def evaluate(self, batch: Batch) -> Tensor:
+        if not self.ti_weight:
+            return batch.rows.new_zeros(())
+        return self.f.total(batch, self.ti_weight)

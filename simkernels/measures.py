@@ -1,0 +1,46 @@
+"""The submodular information measures of a labelled batch."""
+
+from typing import ClassVar
+
+from torch import Tensor
+
+from simkernels import checks
+from simkernels.batch import Batch, Labels
+from simkernels.functions.base import SetFunction, check_set_function
+from simkernels.ops.entry import on_batch, scalar
+from simkernels.settings import Value
+
+
+def total_information(
+    f: SetFunction, z: Tensor, labels: Labels | None = None, per_class: bool = False
+) -> Tensor:
+    """The sum of f(C_c) over the classes, or with `per_class` its K terms by ascending label."""
+    if checks.flag("per_class", per_class):
+        return on_batch(check_set_function("f", f).per_class, z, labels, f.unit_length)
+    return scalar(_TotalInformation(f), z, labels)
+
+
+def total_correlation(f: SetFunction, z: Tensor, labels: Labels | None = None) -> Tensor:
+    """The sum of f(C_c) over the classes, less f of the whole batch."""
+    return scalar(_TotalCorrelation(f), z, labels)
+
+
+class _Measure(Value):
+    settings: ClassVar = {"f": check_set_function}
+
+    def __init__(self, f: SetFunction) -> None:
+        self.f = f
+
+    @property
+    def unit_length(self) -> bool:
+        return self.f.unit_length
+
+
+class _TotalInformation(_Measure):
+    def evaluate(self, batch: Batch) -> Tensor:
+        return self.f.total(batch, 1.0)
+
+
+class _TotalCorrelation(_Measure):
+    def evaluate(self, batch: Batch) -> Tensor:
+        return self.f.correlation(batch)

@@ -1,0 +1,71 @@
+"""The one autograd function behind every op."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+#: pullback(upstream, *saved) gives one gradient for each input.
+Pullback: TypeAlias = Callable[..., Sequence[Tensor | None]]
+#: forward(wants_grad, *inputs) gives the result, its pullback, and the tensors to save for it.
+Forward: TypeAlias = Callable[..., tuple[Tensor, Pullback, Sequence[Tensor | None]]]
+
+_NOTHING = contextlib.nullcontext()
+
+
+def full_precision(tensor: Tensor) -> contextlib.AbstractContextManager[Any]:
+    """Turns autocast off, where it is on."""
+    device_type = "cpu" if tensor.is_cpu else tensor.device.type
+    if torch.is_autocast_enabled(device_type):
+        return torch.autocast(device_type, enabled=False)
+    return _NOTHING
+
+
+def differentiable(forward: Forward, *inputs: Tensor) -> Tensor:
+    """Runs `forward` outside autograd and autocast, and attaches its pullback to the graph."""
+    with full_precision(inputs[0]):
+        # Decided here, since ctx.needs_input_grad stays true under no_grad.
+        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs):
+            result: Tensor = _WithPullback.apply(forward, *inputs)
+            return result
+        return forward(False, *inputs)[0]
+
+
+class _WithPullback(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, forward: Forward, *inputs: Tensor) -> Tensor:
+        result, ctx.pullback, saved = forward(True, *inputs)
+        ctx.input_count = len(inputs)
+        ctx.save_for_backward(*inputs, *saved)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        tensors = ctx.saved_tensors
+        inputs, saved = tensors[: ctx.input_count], tensors[ctx.input_count :]
+        with full_precision(upstream):
+            if not torch.is_grad_enabled():
+                return None, *ctx.pullback(upstream, *saved)
+            with torch.no_grad():
+                grads = ctx.pullback(upstream, *saved)
+        return None, *(_FirstOrderOnly.apply(grad, upstream, *inputs) for grad in grads)
+
+
+class _FirstOrderOnly(torch.autograd.Function):
+    """Ties a gradient to all that it depends on, so that differentiating it fails loudly.
+
+    once_differentiable looks at the upstream gradient alone, and so would drop terms in silence.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, grad: Tensor, *sources: Tensor) -> Tensor:
+        return grad.clone()
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> None:
+        raise RuntimeError(
+            "simkernels does not compute second derivatives. Detach its gradient, or write this "
+            "term in plain torch."
+        )

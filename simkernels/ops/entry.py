@@ -1,0 +1,129 @@
+"""From a user's embeddings and labels to a sorted batch, and from its gradient back."""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from simkernels import checks
+from simkernels.backends import backend_for
+from simkernels.backends.closed_forms import by_autograd
+from simkernels.backends.contract import Gathered
+from simkernels.batch import Batch, Groups, Integers, Labels, group_rows, upload
+from simkernels.ops.autograd import differentiable, full_precision
+
+
+class Objective(Protocol):
+    """A scalar that takes its gradient in the forward pass."""
+
+    @property
+    def unit_length(self) -> bool:
+        """Whether it wants the rows scaled to unit length."""
+
+    def evaluate(self, batch: Batch) -> Tensor:
+        """The value for a batch that is not empty. Adds the gradient to `batch.grad`, if set."""
+
+
+class NeedsFloat64(Exception):
+    """Raised where float32 would be inaccurate. The call then starts again in float64."""
+
+
+def retry_in_float64(compute: Callable[[Tensor], Tensor], source: Tensor) -> Tensor:
+    # Starting from the user's tensor matters: scaling it to unit length in float32 already
+    # rounds more than an ill-conditioned block can bear.
+    try:
+        return compute(source)
+    except NeedsFloat64:
+        pass
+    wide = (source.cpu() if source.is_mps else source).double()  # MPS has no float64
+    return compute(wide).float().to(source.device)
+
+
+def scalar(objective: Objective, embeddings: Tensor, labels: Labels | None) -> Tensor:
+    """The objective's value, as a single node of the graph."""
+    order, groups = group_rows(checks.embeddings(embeddings).shape, labels)
+    return retry_in_float64(lambda z: _scalar(objective, z, order, groups), embeddings)
+
+
+def _scalar(objective: Objective, embeddings: Tensor, order: Integers, groups: Groups) -> Tensor:
+    shape = embeddings.shape
+    backend = backend_for(embeddings)
+
+    def pullback(upstream: Tensor, grad: Tensor, *saved: Any) -> tuple[Tensor]:
+        gathered = Gathered(*saved)
+        scale = guarded(upstream, gathered.guard)
+        z_grad = backend.scatter(grad, scale, gathered, order, shape[:-1].numel())
+        return (z_grad if len(shape) == 2 else z_grad.view(shape),)
+
+    def forward(wants_grad: bool, z: Tensor) -> Any:
+        gathered = backend.gather(_flat(z), order, objective.unit_length)
+        rows = gathered.rows
+        batch = Batch(rows, groups, torch.zeros_like(rows) if wants_grad else None)
+        value = objective.evaluate(batch) if len(order) else rows.new_zeros(())
+        return guarded(value, gathered.guard), pullback, (batch.grad, *gathered)
+
+    return differentiable(forward, embeddings)
+
+
+def through_autograd(batch: Batch, total: Callable[[Batch], Tensor]) -> Tensor:
+    """A term of an objective that is written with differentiable ops."""
+    return by_autograd(lambda rows: total(Batch(rows, batch.groups)), batch.rows, batch.grad)
+
+
+def on_batch(
+    compute: Callable[[Batch], Tensor],
+    embeddings: Tensor,
+    labels: Labels | None,
+    unit_length: bool,
+    *,
+    per_row: bool = False,
+) -> Tensor:
+    """compute(batch), written with differentiable ops.
+
+    With `per_row`, the result's rows go back to the embeddings' order, one view after another.
+    """
+    shape = checks.embeddings(embeddings).shape
+    order, groups = group_rows(shape, labels)
+
+    def run(z: Tensor) -> Tensor:
+        rows, guard = gather(_flat(z), order, unit_length)
+        with full_precision(rows):
+            return guarded(compute(Batch(rows, groups)), guard)
+
+    result = retry_in_float64(run, embeddings)
+    if not per_row:
+        return result
+    places = order if len(shape) == 2 else order % shape[1] * shape[0] + order // shape[1]
+    restored = result.new_zeros(shape[:-1].numel(), result.shape[1])
+    return restored.index_copy_(0, upload(places, result), result)
+
+
+def gather(z: Tensor, order: Integers | None, unit_length: bool) -> tuple[Tensor, Tensor | None]:
+    """Differentiable working rows, and the guard for the results computed from them."""
+    backend = backend_for(z)
+    size = len(z)
+    guard = None
+
+    def pullback(upstream: Tensor, *saved: Any) -> tuple[Tensor]:
+        gathered = Gathered(*saved)
+        scale = guarded(upstream.new_ones(()), gathered.guard)
+        return (backend.scatter(upstream.contiguous(), scale, gathered, order, size),)
+
+    def forward(wants_grad: bool, z: Tensor) -> Any:
+        nonlocal guard
+        gathered = backend.gather(z, order, unit_length)
+        guard = gathered.guard
+        return gathered.rows, pullback, gathered
+
+    rows = differentiable(forward, z)
+    return rows, guard
+
+
+def guarded(result: Tensor, guard: Tensor | None) -> Tensor:
+    """NaN if a row was not finite. A kernel may not show it: RBF turns infinity into 0."""
+    return result if guard is None else result * guard
+
+
+def _flat(embeddings: Tensor) -> Tensor:
+    return embeddings if embeddings.dim() == 2 else embeddings.flatten(0, 1)

@@ -1,0 +1,156 @@
+"""Log-determinants of class blocks, each taken on the smaller side of its Gram matrix."""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from simkernels.backends import backend_for
+from simkernels.backends.contract import Backend
+from simkernels.backends.panels import size_buckets
+from simkernels.batch import IGNORED_LABEL, Batch, Floats, Groups, Integers, upload
+from simkernels.ops.autograd import differentiable
+from simkernels.ops.entry import NeedsFloat64
+from simkernels.similarity import Kind, Phi, Similarity, check_similarity
+
+MAX_BLOCK_ROWS = 16_384
+
+# The smallest pivot that is trusted, as a share of its diagonal entry. Above the first, a float32
+# gradient keeps four digits. Below the second, a float64 pivot is rounding noise.
+MIN_PIVOT = {torch.float32: 1 / 64, torch.float64: 64 * torch.finfo(torch.float64).eps}
+
+#: Names a block, by its index, in an error.
+Namer: TypeAlias = Callable[[int], str]
+
+
+def check_positive_definite(name: str, value: object) -> Similarity:
+    similarity = check_similarity(name, value)
+    if similarity.phi.kind not in (Kind.DOT, Kind.RBF):
+        raise ValueError(
+            f"{name} must be positive definite for LogDet, but got {similarity!r}, which is not. "
+            "Use sk.RBF, sk.Cosine or sk.Dot."
+        )
+    return similarity
+
+
+def class_logdets(batch: Batch, phi: Phi, jitter: float, name: Namer | None = None) -> Tensor:
+    """logdet(phi(C, C) + jitter I) for each class, [K]. Differentiable."""
+    groups = batch.groups
+    ones = np.ones(len(groups))
+
+    def pullback(upstream: Tensor, grad: Tensor) -> tuple[Tensor]:
+        return (grad * upstream.index_select(0, upload(groups.classes(), grad))[:, None],)
+
+    def forward(wants_grad: bool, rows: Tensor) -> Any:
+        # A row belongs to one block, so one buffer holds every block's gradient.
+        grad = torch.zeros_like(rows) if wants_grad else None
+        logdets = _logdets(Batch(rows, groups, grad), phi, jitter * ones, ones, name)
+        return logdets, pullback, (grad,)
+
+    return differentiable(forward, batch.rows)
+
+
+def logdet_total(
+    batch: Batch, phi: Phi, jitter: Floats, weights: Floats, name: Namer | None = None
+) -> Tensor:
+    """The sum over classes of weights[c] * logdet(phi(C, C) + jitter[c] I), as a term."""
+    logdets = _logdets(batch, phi, jitter, weights, name)
+    return (logdets * upload(weights, logdets)).sum()
+
+
+def _logdets(batch: Batch, phi: Phi, jitter: Floats, weights: Floats, name: Namer | None) -> Tensor:
+    name = name or (lambda block: class_name(batch.groups, block))
+    _refuse_large_blocks(batch, phi, name)
+    logdets, failed = _factor(backend_for(batch.rows), batch, phi, jitter, weights)
+    # Rows that are not finite need no error, since the caller's guard makes the result NaN.
+    if not failed.any() or not batch.rows.isfinite().all():
+        return logdets
+    if batch.rows.dtype != torch.float64:
+        raise NeedsFloat64
+    block = int(failed.nonzero()[0])
+    raise ValueError(
+        f"The matrix of {name(block)} is not positive definite, even in float64, with "
+        f"jitter={jitter[block]:g}. Its rows repeat or depend on each other: raise jitter."
+    )
+
+
+def class_name(groups: Groups, index: int) -> str:
+    label = groups.labels[index]
+    return "the whole batch" if label == IGNORED_LABEL else f"class {label}"
+
+
+def _refuse_large_blocks(batch: Batch, phi: Phi, name: Namer) -> None:
+    size, width = batch.rows.shape
+    if size <= MAX_BLOCK_ROWS or (phi.kind == Kind.DOT and width <= MAX_BLOCK_ROWS):
+        return
+    largest = int(batch.groups.counts.argmax())
+    if batch.groups.counts[largest] > MAX_BLOCK_ROWS:
+        raise ValueError(
+            f"LogDet factors blocks of at most {MAX_BLOCK_ROWS:,} rows, but {name(largest)} has "
+            f"{batch.groups.counts[largest]:,}. With sk.Cosine() or sk.Dot() on fewer columns "
+            "than that, it factors a d x d matrix instead, for any number of rows."
+        )
+
+
+def _factor(
+    backend: Backend, batch: Batch, phi: Phi, jitter: Floats, weights: Floats
+) -> tuple[Tensor, Tensor]:
+    """The backend's `ragged_logdet`, with each Gram matrix taken on its smaller side."""
+    rows, groups, grad = batch.rows, batch.groups, batch.grad
+    min_pivot, width = MIN_PIVOT[rows.dtype], rows.shape[1]
+    if phi.kind != Kind.DOT or groups.counts.max(initial=0) <= width:
+        return backend.ragged_logdet(batch, phi, jitter, weights, min_pivot)
+    if len(groups) == 1:
+        return _factor_tall(backend, rows[None], grad, groups.counts, phi, jitter, weights)
+    logdets = rows.new_empty(len(groups))
+    failed = torch.empty_like(logdets, dtype=torch.bool)
+
+    def solve(classes: Integers, members: Integers) -> None:
+        index = upload(members.reshape(-1).clip(0), rows)
+        part = rows.index_select(0, index)
+        part_grad = None if grad is None else torch.zeros_like(part)
+        counts, here = groups.counts[classes], upload(classes, rows)
+        if members.ndim == 1:
+            short = Batch(part, Groups.of_sizes(counts), part_grad)
+            result = backend.ragged_logdet(short, phi, jitter[classes], weights[classes], min_pivot)
+        else:
+            # Zero rows change neither Z^T Z nor, having no gradient, the row that they repeat.
+            padded = part.view(*members.shape, width).mul_(upload(members >= 0, rows)[..., None])
+            result = _factor_tall(
+                backend, padded, part_grad, counts, phi, jitter[classes], weights[classes]
+            )
+        logdets[here], failed[here] = result
+        if grad is not None and part_grad is not None:
+            grad.index_add_(0, index, part_grad)
+
+    is_tall = groups.counts > width
+    if not is_tall.all():
+        short_classes = np.flatnonzero(~is_tall)
+        solve(short_classes, groups.members(short_classes))
+    for bucket in size_buckets(groups, np.flatnonzero(is_tall)):
+        solve(*bucket)
+    return logdets, failed
+
+
+def _factor_tall(
+    backend: Backend,
+    padded: Tensor,  # [B, longest, d]
+    grad: Tensor | None,  # [B * longest, d]
+    counts: Integers,
+    phi: Phi,
+    jitter: Floats,
+    weights: Floats,
+) -> tuple[Tensor, Tensor]:
+    """logdet(Z Z^T + jitter I_n) = logdet(Z^T Z + jitter I_d) + (n - d) log jitter"""
+    blocks, _, width = padded.shape
+    if not jitter.all():  # more rows than columns make Z Z^T singular
+        return padded.new_zeros(blocks), padded.new_ones(blocks, dtype=torch.bool)
+    columns = padded.mT.contiguous().flatten(0, 1)
+    column_grad = None if grad is None else torch.zeros_like(columns)
+    dual = Batch(columns, Groups.of_sizes(np.full(blocks, width)), column_grad)
+    logdets, failed = backend.ragged_logdet(dual, phi, jitter, weights, MIN_PIVOT[padded.dtype])
+    if grad is not None and column_grad is not None:
+        grad.view_as(padded).add_(column_grad.view(blocks, width, -1).mT)
+    return logdets + upload((counts - width) * np.log(jitter), padded), failed

@@ -1,0 +1,100 @@
+"""Reductions of phi over a sorted batch.
+
+Functions named `*_total` are terms of an objective: they add their gradient to `batch.grad`.
+The others are differentiable.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from simkernels.backends import backend_for, closed_forms
+from simkernels.backends.contract import PairWeights, Reduction, Table
+from simkernels.backends.panels import panels, total_by_panels
+from simkernels.batch import Batch
+from simkernels.ops.autograd import differentiable
+from simkernels.similarity import Phi
+
+
+def weighted_total(batch: Batch, phi: Phi, reduction: Reduction, weights: PairWeights) -> Tensor:
+    """The sum over rows i and classes c of weight(class of i, c) * reduce(phi(i, j) for j in c)."""
+    backend = backend_for(batch.rows)
+    if reduction == Reduction.LOGSUMEXP:
+        return total_by_panels(backend, batch, phi, reduction, weights)
+    return backend.weighted_total(batch, phi, reduction, weights)
+
+
+def row_reduce(batch: Batch, phi: Phi, reduction: Reduction) -> Tensor:
+    """[2, n]: each row's reduction over the rest of its class, and over the other classes."""
+    backend, groups = backend_for(batch.rows), batch.groups
+
+    def pullback(upstream: Tensor, rows: Tensor, values: Tensor) -> tuple[Tensor]:
+        grad = torch.zeros_like(rows)
+        backend.row_reduce_grad(rows, groups, phi, reduction, values, upstream.contiguous(), grad)
+        return (grad,)
+
+    def forward(wants_grad: bool, rows: Tensor) -> Any:
+        values = backend.row_reduce(rows, groups, phi, reduction)
+        return values, pullback, (rows, values)
+
+    return differentiable(forward, batch.rows)
+
+
+def class_totals(batch: Batch, phi: Phi) -> tuple[Tensor, Tensor]:
+    """Each class's sum of phi with itself and with the other classes, [K] each. RBF or closed."""
+    if phi.has_closed_sums:
+        return closed_forms.class_totals(batch.rows, batch.groups, phi)
+    rest, other = row_reduce(batch, phi, Reduction.SUM)
+    totals = closed_forms.sum_by_class(torch.stack([rest + phi.gain, other], 1), batch.groups)
+    return totals[:, 0], totals[:, 1]
+
+
+def class_reduce(batch: Batch, phi: Phi, reduction: Reduction) -> Tensor:
+    """[K, n]: each row's reduction over each class."""
+    backend, groups, panel = backend_for(batch.rows), batch.groups, range(len(batch.rows))
+
+    def pullback(upstream: Tensor, rows: Tensor, *table: Any) -> tuple[Tensor]:
+        grad = torch.zeros_like(rows)
+        backend.class_reduce_grad(
+            rows, groups, phi, reduction, panel, Table(*table), upstream.contiguous(), grad
+        )
+        return (grad,)
+
+    def forward(wants_grad: bool, rows: Tensor) -> Any:
+        table = backend.class_reduce(rows, groups, phi, reduction, panel)
+        return table.values, pullback, (rows, *table)
+
+    return differentiable(forward, batch.rows)
+
+
+def sum_over_panels(
+    batch: Batch, phi: Phi, reduction: Reduction, summarise: Callable[[Tensor, range], Tensor]
+) -> Tensor:
+    """The sum of summarise(table [K, R], panel) over panels of rows. Holds one table at a time."""
+    backend, groups, everything = backend_for(batch.rows), batch.groups, range(len(batch.rows))
+    pieces = list(panels(everything, len(groups), batch.rows))
+    if len(pieces) <= 1:
+        return summarise(class_reduce(batch, phi, reduction), everything)
+
+    def pullback(upstream: Tensor, rows: Tensor) -> tuple[Tensor]:
+        grad = torch.zeros_like(rows)
+        for panel in pieces:
+            table = backend.class_reduce(rows, groups, phi, reduction, panel)
+            with torch.enable_grad():
+                values = table.values.detach().requires_grad_()
+                (weights,) = torch.autograd.grad(summarise(values, panel), values, upstream)
+            backend.class_reduce_grad(
+                rows, groups, phi, reduction, panel, table, weights.contiguous(), grad
+            )
+        return (grad,)
+
+    def forward(wants_grad: bool, rows: Tensor) -> Any:
+        total = sum(
+            summarise(backend.class_reduce(rows, groups, phi, reduction, panel).values, panel)
+            for panel in pieces
+        )
+        return total, pullback, (rows,)
+
+    return differentiable(forward, batch.rows)
