@@ -213,24 +213,24 @@ def within_class_variance(v: Tensor, classes: list[Tensor]) -> Tensor:
     return (weights / weights.sum() * variances).sum()
 
 
-def cross_class_loss(loss, z: Tensor, labels: Tensor, reduce) -> Tensor:
-    """The mean over classes a != b of the mean over a's rows of their reduced similarity to b."""
-    v, classes = loss_rows(loss, z, labels)
-    k = len(classes)
+def to_other_classes(loss, v: Tensor, classes: list[Tensor], reduce) -> Tensor:
+    """[V]: each row's RBF similarities, reduced within each other class and averaged over those."""
     s = torch.exp(-pairwise_distances(v, squared=True) / (2 * loss.tau**2))
-    to_class = reduce_by_class(s, labels[labels != IGNORED], reduce)  # [V, K]
-    others = ~torch.eye(k, dtype=torch.bool, device=v.device)
-    pairs = stack([to_class[c].mean(0)[others[a]].sum() for a, c in enumerate(classes)], v)
-    variance = within_class_variance(v, classes)
-    return pairs.sum() / max(k * (k - 1), 1) + loss.variance_weight * variance
+    total = sum((reduce(s[:, c], 1) * ~c for c in classes), v.new_zeros(len(v)))
+    return total / max(len(classes) - 1, 1)
 
 
 def graph_cut_loss(loss, z: Tensor, labels: Tensor) -> Tensor:
-    return cross_class_loss(loss, z, labels, torch.mean)
+    v, classes = loss_rows(loss, z, labels)
+    by_row = to_other_classes(loss, v, classes, torch.mean)
+    cut = stack([by_row[c].mean() for c in classes], v).sum() / max(len(classes), 1)
+    return cut + loss.variance_weight * within_class_variance(v, classes)
 
 
 def facility_location_loss(loss, z: Tensor, labels: Tensor) -> Tensor:
-    return cross_class_loss(loss, z, labels, torch.amax)
+    v, classes = loss_rows(loss, z, labels)
+    cover = to_other_classes(loss, v, classes, torch.amax).sum() / max(len(v), 1)
+    return cover + loss.variance_weight * within_class_variance(v, classes)
 
 
 def logdet_loss_terms(loss, z: Tensor, labels: Tensor) -> Tensor:
