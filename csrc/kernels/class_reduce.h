@@ -175,10 +175,10 @@ void class_reduce_grad(Team team, Rows<T> rows, Classes classes, Phi phi, Reduct
   panel.run([&](Tile<T>& tile, int, bool both_sides) {
     tile.compute();
     tile.apply_phi();
+    both_sides |= tile.is_diagonal();  // whose weights must come out symmetric
     if (both_sides) weigh(tile.flipped_side());
     weigh(tile.side());
-    if (tile.is_diagonal()) tile.flipped_side();
-    if (both_sides || tile.is_diagonal()) {
+    if (both_sides) {
       transpose<T, true>(tile.spare(), tile.across->size(), tile.down->size(), tile.matrix);
     }
     tile.add_gradient();

@@ -82,7 +82,7 @@ def weighted_sum(batch: Batch, phi: Phi, weights: PairWeights) -> Tensor:
 
     def total(rows: Tensor) -> Tensor:
         own, other = class_totals(rows, batch.groups, phi, column_weight)
-        value = (own_weight * own + row_weight * other).sum()
+        value: Tensor = (own_weight * own + row_weight * other).sum()
         return value if weights.with_self else value - self_total(rows, batch.groups, phi, weights)
 
     return by_autograd(total, batch.rows, batch.grad)

@@ -28,7 +28,7 @@ def differentiable(forward: Forward, *inputs: Tensor) -> Tensor:
     with full_precision(inputs[0]):
         # Decided here, since ctx.needs_input_grad stays true under no_grad.
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs):
-            result: Tensor = _WithPullback.apply(forward, *inputs)
+            result: Tensor = _WithPullback.apply(forward, *inputs)  # type: ignore[no-untyped-call]
             return result
         return forward(False, *inputs)[0]
 
@@ -50,7 +50,8 @@ class _WithPullback(torch.autograd.Function):
                 return None, *ctx.pullback(upstream, *saved)
             with torch.no_grad():
                 grads = ctx.pullback(upstream, *saved)
-        return None, *(_FirstOrderOnly.apply(grad, upstream, *inputs) for grad in grads)
+        tie: Callable[..., Tensor] = _FirstOrderOnly.apply
+        return None, *(tie(grad, upstream, *inputs) for grad in grads)
 
 
 class _FirstOrderOnly(torch.autograd.Function):
