@@ -11,9 +11,8 @@
 #include <tuple>
 #include <vector>
 
+#include "arguments.h"
 #include "problem.h"
-
-namespace py = pybind11;
 
 namespace simkernels {
 namespace {
@@ -40,47 +39,21 @@ std::vector<std::pair<std::string, const Target*>> runnable_targets() {
   return targets;
 }
 
-void require(bool holds, const char* message) {
-  if (!holds) throw py::value_error(message);
-}
-
 using Array = const py::array&;
 using OptionalArray = const std::optional<py::array>&;
 using PhiTuple = std::tuple<int, double, double>;
-using Shape = std::initializer_list<int64_t>;
 
 template <class T>
-const T* read(Array array, Shape shape) {
-  require(py::isinstance<py::array_t<T, py::array::c_style>>(array) &&
-              reinterpret_cast<uintptr_t>(array.data()) % alignof(T) == 0,
-          "an array has the wrong dtype, or is not contiguous and aligned");
-  require(std::equal(shape.begin(), shape.end(), array.shape(), array.shape() + array.ndim()),
-          "an array has the wrong shape");
-  return static_cast<const T*>(array.data());
-}
-
-template <class T>
-T* write(Array array, Shape shape) {
-  require(array.writeable(), "an output array is read-only");
-  return const_cast<T*>(read<T>(array, shape));
-}
-
-template <class T>
-T* write(OptionalArray array, Shape shape) {
-  return array ? write<T>(*array, shape) : nullptr;
-}
-
-template <class T>
-Rows<T> rows_of(Array rows, OptionalArray grad = std::nullopt) {
+Rows<T> rows_of(Tensor rows, Tensor grad = {Py_None}) {
   const int64_t count = rows.shape(0), width = rows.shape(1);
   require(width > 0 && count < std::numeric_limits<int32_t>::max() / 2,
           "rows must have a column, and number fewer than 2^30");
-  return {read<T>(rows, {count, width}), count, width, write<T>(grad, {count, width})};
+  return {entries<T>(rows, {count, width}), count, width, optional<T>(grad, {count, width})};
 }
 
 Classes classes_of(Array offsets, int64_t rows) {
   const int64_t count = offsets.shape(0) - 1;
-  const int64_t* data = read<int64_t>(offsets, {count + 1});
+  const int64_t* data = entries<int64_t>(offsets, {count + 1});
   require(count >= 0 && data[0] == 0 && data[count] == rows &&
               std::adjacent_find(data, data + count + 1, std::greater_equal<>()) == data + count + 1,
           "offsets must rise from 0 to the number of rows");
@@ -99,32 +72,32 @@ Reduction reduction_of(int reduction, Reduction first, Reduction second) {
 }
 
 template <class T>
-Gathered<T> gathered_of(Array rows, OptionalArray order, OptionalArray inverse_lengths,
+Gathered<T> gathered_of(Tensor rows, OptionalArray order, Tensor inverse_lengths,
                         int64_t source_rows) {
   const int64_t count = rows_of<T>(rows).count, width = rows.shape(1);
-  const int64_t* places = order ? read<int64_t>(*order, {count}) : nullptr;
+  const int64_t* places = order ? entries<int64_t>(*order, {count}) : nullptr;
   require(order || count == source_rows, "without an order, all rows are taken");
   for (int64_t i = 0; order && i < count; ++i) {
     require(places[i] >= 0 && places[i] < source_rows, "order is out of range");
   }
-  return {places, write<T>(rows, {count, width}), write<T>(inverse_lengths, {count}), count, width};
+  return {places, entries<T>(rows, {count, width}), optional<T>(inverse_lengths, {count}), count, width};
 }
 
 template <class T>
-Table<T> table_of(Rows<T> rows, Classes classes, int reduction, int64_t start, Array values,
-                  OptionalArray winners) {
+Table<T> table_of(Rows<T> rows, Classes classes, int reduction, int64_t start, Tensor values,
+                  Tensor winners) {
   const int64_t size = values.shape(1);
   require(reduction >= 0 && reduction <= int(Reduction::kLogSumExp), "unknown reduction");
   require(start >= 0 && start <= rows.count - size, "the panel is out of range");
-  require(winners.has_value() == (reduction == int(Reduction::kMax)), "only a maximum has winners");
+  require(bool(winners) == (reduction == int(Reduction::kMax)), "only a maximum has winners");
   return {{start, start + size},
-          write<T>(values, {classes.count, size}),
-          write<int32_t>(winners, {classes.count, size})};
+          entries<T>(values, {classes.count, size}),
+          optional<int32_t>(winners, {classes.count, size})};
 }
 
 template <class T>
-Factored<T> factored_of(int64_t count, double min_pivot, Array logdets, Array failed) {
-  return {min_pivot, write<T>(logdets, {count}), write<bool>(failed, {count})};
+Factored<T> factored_of(int64_t count, double min_pivot, Tensor logdets, Tensor failed) {
+  return {min_pivot, entries<T>(logdets, {count}), entries<bool>(failed, {count})};
 }
 
 // Calls the chosen target's kernel without the GIL.
@@ -141,81 +114,82 @@ auto call(Kernel Kernels<T>::* kernel, Arguments... arguments) {
 template <class T>
 void bind(py::module_ module) {
   using K = Kernels<T>;
-  module.def("gather", [](Array z, OptionalArray order, Array rows, OptionalArray inverse_lengths) {
+  module.def("gather", [](Tensor z, OptionalArray order, Tensor rows, Tensor inverse_lengths) {
     const Gathered<T> gathered = gathered_of<T>(rows, order, inverse_lengths, z.shape(0));
-    return call(&K::gather, read<T>(z, {z.shape(0), gathered.width}), gathered);
+    return call(&K::gather, entries<T>(z, {z.shape(0), gathered.width}), gathered);
   });
-  module.def("scatter", [](Array grad, double scale, OptionalArray order, Array rows,
-                           OptionalArray inverse_lengths, Array out) {
+  module.def("scatter", [](Tensor grad, Tensor scale, OptionalArray order, Tensor rows,
+                           Tensor inverse_lengths, Tensor out) {
     const Gathered<T> gathered = gathered_of<T>(rows, order, inverse_lengths, out.shape(0));
-    call(&K::scatter, read<T>(grad, {gathered.count, gathered.width}), T(scale), gathered,
-         write<T>(out, {out.shape(0), gathered.width}));
+    call(&K::scatter, entries<T>(grad, {gathered.count, gathered.width}), *entries<T>(scale, {}), gathered,
+         entries<T>(out, {out.shape(0), gathered.width}));
   });
-  module.def("pairwise", [](Array x, OptionalArray y, PhiTuple phi, Array values) {
-    const Rows<T> first = rows_of<T>(x), second = y ? rows_of<T>(*y) : first;
+  module.def("pairwise", [](Tensor x, Tensor y, PhiTuple phi, Tensor values) {
+    const Rows<T> first = rows_of<T>(x), second = y ? rows_of<T>(y) : first;
     require(first.width == second.width, "x and y differ in width");
     call(&K::pairwise, first, y ? &second : nullptr, phi_of(phi),
-         write<T>(values, {first.count, second.count}));
+         entries<T>(values, {first.count, second.count}));
   });
-  module.def("pairwise_grad", [](Array x, OptionalArray y, PhiTuple phi, Array values,
-                                 Array upstream, Array x_grad, OptionalArray y_grad) {
-    const Rows<T> first = rows_of<T>(x, x_grad), second = y ? rows_of<T>(*y, y_grad) : first;
+  module.def("pairwise_grad", [](Tensor x, Tensor y, PhiTuple phi, Tensor values,
+                                 Tensor upstream, Tensor x_grad, Tensor y_grad) {
+    const Rows<T> first = rows_of<T>(x, x_grad), second = y ? rows_of<T>(y, y_grad) : first;
     require(first.width == second.width && (!y || y_grad), "y must match x, and have a gradient");
     call(&K::pairwise_grad, first, y ? &second : nullptr, phi_of(phi),
-         read<T>(values, {first.count, second.count}),
-         read<T>(upstream, {first.count, second.count}));
+         entries<T>(values, {first.count, second.count}),
+         entries<T>(upstream, {first.count, second.count}));
   });
-  module.def("row_reduce", [](Array z, Array offsets, PhiTuple phi, int reduction, Array values) {
+  module.def("row_reduce", [](Tensor z, Array offsets, PhiTuple phi, int reduction, Tensor values) {
     const Rows<T> rows = rows_of<T>(z);
     call(&K::row_reduce, rows, classes_of(offsets, rows.count), phi_of(phi),
          reduction_of(reduction, Reduction::kSum, Reduction::kLogSumExp),
-         write<T>(values, {2, rows.count}));
+         entries<T>(values, {2, rows.count}));
   });
-  module.def("row_reduce_grad", [](Array z, Array offsets, PhiTuple phi, int reduction,
-                                   Array values, Array upstream, Array grad) {
+  module.def("row_reduce_grad", [](Tensor z, Array offsets, PhiTuple phi, int reduction,
+                                   Tensor values, Tensor upstream, Tensor grad) {
     const Rows<T> rows = rows_of<T>(z, grad);
     call(&K::row_reduce_grad, rows, classes_of(offsets, rows.count), phi_of(phi),
          reduction_of(reduction, Reduction::kSum, Reduction::kLogSumExp),
-         read<T>(values, {2, rows.count}), read<T>(upstream, {2, rows.count}));
+         entries<T>(values, {2, rows.count}), entries<T>(upstream, {2, rows.count}));
   });
-  module.def("class_reduce", [](Array z, Array offsets, PhiTuple phi, int reduction, int64_t start,
-                                Array values, OptionalArray winners) {
+  module.def("class_reduce", [](Tensor z, Array offsets, PhiTuple phi, int reduction, int64_t start,
+                                Tensor values, Tensor winners) {
     const Rows<T> rows = rows_of<T>(z);
     const Classes classes = classes_of(offsets, rows.count);
     const Table<T> table = table_of(rows, classes, reduction, start, values, winners);
     call(&K::class_reduce, rows, classes, phi_of(phi), Reduction(reduction), table);
   });
-  module.def("class_reduce_grad", [](Array z, Array offsets, PhiTuple phi, int reduction,
-                                     int64_t start, Array values, OptionalArray winners,
-                                     Array upstream, Array grad) {
+  module.def("class_reduce_grad", [](Tensor z, Array offsets, PhiTuple phi, int reduction,
+                                     int64_t start, Tensor values, Tensor winners,
+                                     Tensor upstream, Tensor grad) {
     const Rows<T> rows = rows_of<T>(z, grad);
     const Classes classes = classes_of(offsets, rows.count);
     const Table<T> table = table_of(rows, classes, reduction, start, values, winners);
     call(&K::class_reduce_grad, rows, classes, phi_of(phi), Reduction(reduction), table,
-         read<T>(upstream, {classes.count, table.panel.size()}));
+         entries<T>(upstream, {classes.count, table.panel.size()}));
   });
-  module.def("weighted_total", [](Array z, Array offsets, PhiTuple phi, int reduction, Array own,
-                                  Array row, Array column, bool with_self, OptionalArray grad) {
+  module.def("weighted_total", [](Tensor z, Array offsets, PhiTuple phi, int reduction, Array own,
+                                  Array row, Array column, bool with_self, Tensor grad, Tensor total) {
     const Rows<T> rows = rows_of<T>(z, grad);
     const Classes classes = classes_of(offsets, rows.count);
-    const PairWeights weights{read<double>(own, {classes.count}), read<double>(row, {classes.count}),
-                              read<double>(column, {classes.count}), with_self};
+    const PairWeights weights{entries<double>(own, {classes.count}), entries<double>(row, {classes.count}),
+                              entries<double>(column, {classes.count}), with_self};
     const bool is_sum = reduction_of(reduction, Reduction::kSum, Reduction::kMax) == Reduction::kSum;
-    return call(is_sum ? &K::sum_total : &K::max_total, rows, classes, phi_of(phi), weights);
+    T* out = entries<T>(total, {});
+    *out = call(is_sum ? &K::sum_total : &K::max_total, rows, classes, phi_of(phi), weights);
   });
-  module.def("ragged_logdet", [](Array z, Array offsets, PhiTuple phi, Array jitter, Array weights,
-                                 double min_pivot, Array logdets, Array failed, OptionalArray grad) {
+  module.def("ragged_logdet", [](Tensor z, Array offsets, PhiTuple phi, Array jitter, Array weights,
+                                 double min_pivot, Tensor logdets, Tensor failed, Tensor grad) {
     const Rows<T> rows = rows_of<T>(z, grad);
     const Classes classes = classes_of(offsets, rows.count);
-    call(&K::ragged_logdet, rows, classes, phi_of(phi), read<double>(jitter, {classes.count}),
-         read<double>(weights, {classes.count}),
+    call(&K::ragged_logdet, rows, classes, phi_of(phi), entries<double>(jitter, {classes.count}),
+         entries<double>(weights, {classes.count}),
          factored_of<T>(classes.count, min_pivot, logdets, failed));
   });
-  module.def("cholesky_logdet", [](Array matrices, double min_pivot, Array logdets, Array failed,
-                                   OptionalArray inverses) {
+  module.def("cholesky_logdet", [](Tensor matrices, double min_pivot, Tensor logdets, Tensor failed,
+                                   Tensor inverses) {
     const int64_t count = matrices.shape(0), size = matrices.shape(1);
-    call(&K::cholesky_logdet, read<T>(matrices, {count, size, size}), count, size,
-         write<T>(inverses, {count, size, size}), factored_of<T>(count, min_pivot, logdets, failed));
+    call(&K::cholesky_logdet, entries<T>(matrices, {count, size, size}), count, size,
+         optional<T>(inverses, {count, size, size}), factored_of<T>(count, min_pivot, logdets, failed));
   });
 }
 
@@ -243,6 +217,7 @@ void connect(const std::string& torch_library) {
 PYBIND11_MODULE(_kernels, module) {
   using namespace simkernels;
   target = runnable_targets().front().second;
+  torch.load();
   module.def("connect", connect);
   module.def("instruction_sets", [] {
     std::vector<std::string> names;

@@ -66,10 +66,10 @@ class Batch:
 
 
 def upload(array: NDArray[Any], like: Tensor) -> Tensor:
-    """`array` on the device of `like`, floats in its dtype, without waiting for that device."""
+    """`array` on the device of `like`, floats in its working dtype, without waiting for that device."""
+    if array.dtype == np.float64 and like.dtype != torch.float64:
+        array = array.astype(np.float32)
     tensor = torch.from_numpy(array)
-    if tensor.is_floating_point():
-        tensor = tensor.to(like.dtype)
     return tensor if like.is_cpu else tensor.to(like.device, non_blocking=True)
 
 

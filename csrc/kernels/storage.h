@@ -18,9 +18,33 @@ class Buffer {
     return reinterpret_cast<T*>(round_up(reinterpret_cast<intptr_t>(bytes_.get()), kCacheLine));
   }
 
+  int64_t capacity() const { return capacity_; }
+
  private:
   std::unique_ptr<char[]> bytes_;
   int64_t capacity_ = 0;
+};
+
+// A Buffer that leaves its memory to the thread's next one. The allocator hands blocks of this size
+// back to the system, and faulting them in again can take as long as a small batch's whole product.
+template <class T>
+class ReusedBuffer {
+ public:
+  ReusedBuffer() : buffer_(std::exchange(spare(), {})) {}
+  ReusedBuffer(const ReusedBuffer&) = delete;
+  ~ReusedBuffer() {
+    constexpr int64_t kMaxKeptBytes = 16 << 20;
+    const int64_t bytes = buffer_.capacity() * sizeof(T);
+    if (bytes <= kMaxKeptBytes && buffer_.capacity() > spare().capacity()) spare() = std::move(buffer_);
+  }
+  T* reserve(int64_t count) { return buffer_.reserve(count); }
+
+ private:
+  static Buffer<T>& spare() {
+    thread_local Buffer<T> kept;
+    return kept;
+  }
+  Buffer<T> buffer_;
 };
 
 // A row length that is an odd number of cache lines, so that a column spreads over all cache sets.

@@ -139,7 +139,8 @@ class Walk {
   Phi phi_;
   std::vector<WorkerTile> tiles_;
   std::vector<int64_t> starts_;
-  Buffer<T> packed_memory_, centre_memory_;
+  ReusedBuffer<T> packed_memory_;
+  Buffer<T> centre_memory_;
 };
 
 // The team for visiting this many pairs. A pair costs its width, and a little for phi.

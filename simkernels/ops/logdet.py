@@ -57,7 +57,7 @@ def logdet_total(
 ) -> Tensor:
     """The sum over classes of weights[c] * logdet(phi(C, C) + jitter[c] I), as a term."""
     logdets = _logdets(batch, phi, jitter, weights, name)
-    return (logdets * upload(weights, logdets)).sum()
+    return logdets.dot(upload(weights, logdets))
 
 
 def _logdets(batch: Batch, phi: Phi, jitter: Floats, weights: Floats, name: Namer | None) -> Tensor:
@@ -65,7 +65,7 @@ def _logdets(batch: Batch, phi: Phi, jitter: Floats, weights: Floats, name: Name
     _refuse_large_blocks(batch, phi, name)
     logdets, failed = _factor(backend_for(batch.rows), batch, phi, jitter, weights)
     # Rows that are not finite need no error, since the caller's guard makes the result NaN.
-    if not failed.any() or not batch.rows.isfinite().all():
+    if not failed.numpy(force=True).any() or not batch.rows.isfinite().all():
         return logdets
     if batch.rows.dtype != torch.float64:
         raise NeedsFloat64

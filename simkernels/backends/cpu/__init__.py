@@ -1,13 +1,11 @@
-"""The contract on the C++ kernels of csrc/. This side only allocates results and passes arrays."""
+"""The contract on the C++ kernels of csrc/. This side only allocates the results."""
 
 import contextlib
 import math
 import os
 from collections.abc import Iterator
-from typing import Any
 
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from simkernels.backends.contract import Gathered, PairWeights, Reduction, Table
@@ -43,20 +41,18 @@ def use_instruction_set(name: str) -> Iterator[None]:
         _kernels.select_instruction_set(before)
 
 
-def _array(tensor: Tensor | None) -> NDArray[Any] | None:
-    return None if tensor is None else tensor.numpy(force=True)
-
-
 def takes(tensor: Tensor) -> bool:
     return tensor.is_cpu
 
 
 def gather(z: Tensor, order: Integers | None, unit_length: bool) -> Gathered:
-    z = (z if z.dtype in _KERNELS else z.float()).contiguous()
+    if z.dtype not in _KERNELS:
+        z = z.float()
+    z = (z.resolve_neg() if z.is_neg() else z).contiguous()
     size, width = z.shape
     rows = z.new_empty(size if order is None else len(order), width)
     inverse_lengths = z.new_empty(rows.shape[0]) if unit_length else None
-    finite = _KERNELS[z.dtype].gather(_array(z), order, _array(rows), _array(inverse_lengths))
+    finite = _KERNELS[z.dtype].gather(z, order, rows, inverse_lengths)
     return Gathered(rows, inverse_lengths, None if finite else z.new_full((), math.nan))
 
 
@@ -66,15 +62,13 @@ def scatter(
     kept, width = grad.shape
     out = grad.new_empty(size, width) if kept == size else grad.new_zeros(size, width)
     rows, inverse_lengths, _ = gathered
-    _KERNELS[grad.dtype].scatter(
-        _array(grad), scale.item(), order, _array(rows), _array(inverse_lengths), _array(out)
-    )
+    _KERNELS[grad.dtype].scatter(grad, scale, order, rows, inverse_lengths, out)
     return out
 
 
 def pairwise(x: Tensor, y: Tensor | None, phi: Phi) -> Tensor:
     values = x.new_empty(x.shape[0], (x if y is None else y).shape[0])
-    _KERNELS[x.dtype].pairwise(_array(x), _array(y), phi, _array(values))
+    _KERNELS[x.dtype].pairwise(x, y, phi, values)
     return values
 
 
@@ -82,15 +76,13 @@ def pairwise_grad(
     x: Tensor, y: Tensor | None, phi: Phi, values: Tensor, upstream: Tensor
 ) -> tuple[Tensor, Tensor | None]:
     grads = torch.zeros_like(x), None if y is None else torch.zeros_like(y)
-    _KERNELS[x.dtype].pairwise_grad(
-        _array(x), _array(y), phi, *map(_array, (values, upstream, *grads))
-    )
+    _KERNELS[x.dtype].pairwise_grad(x, y, phi, values, upstream, *grads)
     return grads
 
 
 def row_reduce(rows: Tensor, groups: Groups, phi: Phi, reduction: Reduction) -> Tensor:
     values = rows.new_empty(2, rows.shape[0])
-    _KERNELS[rows.dtype].row_reduce(_array(rows), groups.offsets, phi, reduction, _array(values))
+    _KERNELS[rows.dtype].row_reduce(rows, groups.offsets, phi, reduction, values)
     return values
 
 
@@ -104,7 +96,7 @@ def row_reduce_grad(
     grad: Tensor,
 ) -> None:
     _KERNELS[rows.dtype].row_reduce_grad(
-        _array(rows), groups.offsets, phi, reduction, *map(_array, (values, upstream, grad))
+        rows, groups.offsets, phi, reduction, values, upstream, grad
     )
 
 
@@ -114,7 +106,7 @@ def class_reduce(
     values = rows.new_empty(len(groups), len(panel))
     winners = torch.empty_like(values, dtype=torch.int32) if reduction == Reduction.MAX else None
     _KERNELS[rows.dtype].class_reduce(
-        _array(rows), groups.offsets, phi, reduction, panel.start, _array(values), _array(winners)
+        rows, groups.offsets, phi, reduction, panel.start, values, winners
     )
     return Table(values, winners)
 
@@ -129,23 +121,18 @@ def class_reduce_grad(
     upstream: Tensor,
     grad: Tensor,
 ) -> None:
-    arrays = map(_array, (*table, upstream, grad))
     _KERNELS[rows.dtype].class_reduce_grad(
-        _array(rows), groups.offsets, phi, reduction, panel.start, *arrays
+        rows, groups.offsets, phi, reduction, panel.start, *table, upstream, grad
     )
 
 
 def weighted_total(batch: Batch, phi: Phi, reduction: Reduction, weights: PairWeights) -> Tensor:
     rows = batch.rows
-    total = _KERNELS[rows.dtype].weighted_total(
-        _array(rows), batch.groups.offsets, phi, reduction, *weights, _array(batch.grad)
+    total = rows.new_empty(())
+    _KERNELS[rows.dtype].weighted_total(
+        rows, batch.groups.offsets, phi, reduction, *weights, batch.grad, total
     )
-    return _scalar(total, rows)
-
-
-def _scalar(value: float, like: Tensor) -> Tensor:
-    # Unlike new_full, this rounds a total past float32's range to infinity and does not raise.
-    return like.new_tensor(value)
+    return total
 
 
 def ragged_logdet(
@@ -153,9 +140,8 @@ def ragged_logdet(
 ) -> tuple[Tensor, Tensor]:
     rows = batch.rows
     results = _factor_results(rows, len(jitter))
-    arrays = map(_array, (*results, batch.grad))
     _KERNELS[rows.dtype].ragged_logdet(
-        _array(rows), batch.groups.offsets, phi, jitter, weights, min_pivot, *arrays
+        rows, batch.groups.offsets, phi, jitter, weights, min_pivot, *results, batch.grad
     )
     return results
 
@@ -164,8 +150,7 @@ def cholesky_logdet(
     matrices: Tensor, min_pivot: float, inverses: Tensor | None
 ) -> tuple[Tensor, Tensor]:
     results = _factor_results(matrices, matrices.shape[0])
-    arrays = map(_array, (*results, inverses))
-    _KERNELS[matrices.dtype].cholesky_logdet(_array(matrices), min_pivot, *arrays)
+    _KERNELS[matrices.dtype].cholesky_logdet(matrices, min_pivot, *results, inverses)
     return results
 
 
