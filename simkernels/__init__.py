@@ -2,9 +2,21 @@
 
 from simkernels import ops
 from simkernels.backends import use_backend
-from simkernels.functions import FacilityLocation, GraphCut, LogDet, SetFunction
+from simkernels.functions import (
+    CovarianceLogDet,
+    FacilityLocation,
+    GraphCut,
+    LogDet,
+    SaturatedCoverage,
+    SetFunction,
+)
 from simkernels.losses import FacilityLocationLoss, GraphCutLoss, LogDetLoss, SIMLoss
-from simkernels.measures import total_correlation, total_information
+from simkernels.measures import (
+    mutual_information,
+    set_mutual_information,
+    total_correlation,
+    total_information,
+)
 from simkernels.similarity import RBF, Cosine, Dot, ShiftedEuclidean, Similarity
 
 __version__ = "0.1.0"
@@ -12,6 +24,7 @@ __version__ = "0.1.0"
 __all__ = [
     "RBF",
     "Cosine",
+    "CovarianceLogDet",
     "Dot",
     "FacilityLocation",
     "FacilityLocationLoss",
@@ -20,10 +33,13 @@ __all__ = [
     "LogDet",
     "LogDetLoss",
     "SIMLoss",
+    "SaturatedCoverage",
     "SetFunction",
     "ShiftedEuclidean",
     "Similarity",
+    "mutual_information",
     "ops",
+    "set_mutual_information",
     "total_correlation",
     "total_information",
     "use_backend",

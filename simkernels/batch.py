@@ -66,7 +66,7 @@ class Batch:
 
 
 def upload(array: NDArray[Any], like: Tensor) -> Tensor:
-    """`array` on the device of `like`, floats in its working dtype, without waiting for that device."""
+    """`array` on the device of `like`, floats in its working dtype, with no wait for the device."""
     if array.dtype == np.float64 and like.dtype != torch.float64:
         array = array.astype(np.float32)
     tensor = torch.from_numpy(array)

@@ -2,6 +2,7 @@
 
 from typing import ClassVar
 
+import torch
 from torch import Tensor
 
 from simkernels import checks
@@ -25,6 +26,29 @@ def total_correlation(f: SetFunction, z: Tensor, labels: Labels | None = None) -
     return scalar(_TotalCorrelation(f), z, labels)
 
 
+def mutual_information(
+    f: SetFunction, z: Tensor, labels: Labels | None = None, per_pair: bool = False
+) -> Tensor:
+    """The sum of I(C_a; C_b) over a < b, or with `per_pair` their symmetric [K, K] matrix."""
+    if not checks.flag("per_pair", per_pair):
+        return scalar(_MutualInformation(f), z, labels)
+
+    def symmetric(batch: Batch) -> Tensor:
+        upper = f.per_pair(batch).triu(1)
+        return upper + upper.T
+
+    return on_batch(symmetric, z, labels, check_set_function("f", f).unit_length)
+
+
+def set_mutual_information(f: SetFunction, a: Tensor, b: Tensor) -> Tensor:
+    """I(A; B) for the rows a [N, d] and b [M, d], which together are the ground set."""
+    checks.matching_matrices(("a", "b"), a, b)
+    if not (len(a) and len(b)):
+        raise ValueError(f"a and b must not be empty, but got {len(a)} and {len(b)} rows.")
+    labels = torch.arange(len(a) + len(b), device="cpu") >= len(a)
+    return mutual_information(f, torch.cat([a, b]), labels)
+
+
 class _Measure(Value):
     settings: ClassVar = {"f": check_set_function}
 
@@ -44,3 +68,8 @@ class _TotalInformation(_Measure):
 class _TotalCorrelation(_Measure):
     def evaluate(self, batch: Batch) -> Tensor:
         return self.f.correlation(batch)
+
+
+class _MutualInformation(_Measure):
+    def evaluate(self, batch: Batch) -> Tensor:
+        return self.f.total(batch, 0.0, 1.0)

@@ -1,6 +1,7 @@
 """Cuts work into pieces whose memory stays in proportion to the input."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import TypeAlias
 
 import numpy as np
 import torch
@@ -10,12 +11,19 @@ from simkernels.backends.contract import Backend, PairWeights, Reduction
 from simkernels.batch import Batch, Groups, Integers, upload
 from simkernels.similarity import Phi
 
+#: weigh(table [K, R], panel) gives the table's weights, which count as constants in the gradient.
+Weigh: TypeAlias = Callable[[Tensor, range], Tensor]
+
+
+def piece_entries(rows: Tensor) -> int:
+    """How large a piece of work may be: twice the size of `rows`."""
+    # Below these sizes memory is no concern, and more pieces would only add calls.
+    return max(2 * rows.numel(), 2**20 if rows.is_cpu else 2**25)
+
 
 def panels(span: range, entries_per_row: int, rows: Tensor) -> Iterator[range]:
-    """Even pieces of `span`, each with a table of at most twice the size of `rows`."""
-    # Below these sizes memory is no concern, and more pieces would only add calls.
-    entries = max(2 * rows.numel(), 2**20 if rows.is_cpu else 2**25)
-    count = -(-len(span) // max(1, entries // max(1, entries_per_row)))
+    """Even pieces of `span`, each with a table of at most `piece_entries`."""
+    count = -(-len(span) // max(1, piece_entries(rows) // max(1, entries_per_row)))
     for piece in range(count):
         yield span[len(span) * piece // count : len(span) * (piece + 1) // count]
 
@@ -34,22 +42,31 @@ def size_buckets(groups: Groups, classes: Integers) -> Iterator[tuple[Integers, 
 
 
 def total_by_panels(
-    backend: Backend, batch: Batch, phi: Phi, reduction: Reduction, weights: PairWeights
+    backend: Backend, batch: Batch, phi: Phi, reduction: Reduction, weights: PairWeights | Weigh
 ) -> Tensor:
-    """`weighted_total`, for any reduction, from a backend's `class_reduce`."""
+    """`weighted_total`, for any reduction and any weights, from a backend's `class_reduce`."""
     rows, groups = batch.rows, batch.groups
-    classes = upload(groups.classes(), rows)
-    own, row, column = upload(np.stack(weights[:3]), rows)
+    weigh = _fixed(batch, weights) if isinstance(weights, PairWeights) else weights
     pieces = list(panels(range(len(rows)), len(groups), rows))
     # Small tensors that outlive each table would fragment the heap, so there is only this one.
     totals = rows.new_empty(len(pieces))
     for index, panel in enumerate(pieces):
-        here = classes[panel.start : panel.stop]
-        upstream = torch.outer(column, row[here]).scatter_(0, here[None], own[here][None])
         table = backend.class_reduce(rows, groups, phi, reduction, panel)
+        upstream = weigh(table.values, panel).contiguous()
         totals[index] = (table.values * upstream).sum()
         if batch.grad is not None:
             backend.class_reduce_grad(
                 rows, groups, phi, reduction, panel, table, upstream, batch.grad
             )
     return totals.sum()
+
+
+def _fixed(batch: Batch, weights: PairWeights) -> Weigh:
+    classes = upload(batch.groups.classes(), batch.rows)
+    own, row, column = upload(np.stack(weights[:3]), batch.rows)
+
+    def weigh(table: Tensor, panel: range) -> Tensor:
+        here = classes[panel.start : panel.stop]
+        return torch.outer(column, row[here]).scatter_(0, here[None], own[here][None])
+
+    return weigh

@@ -14,8 +14,9 @@ from simkernels.similarity import Similarity
 class SetFunction(Value, ABC):
     """f(A) for sets A of a batch's rows.
 
-    `per_class` is written with differentiable ops. The scalar methods are terms of an objective,
-    which add their gradient to `batch.grad`; a subclass overrides them where it has a faster way.
+    `per_class` and `per_pair` are written with differentiable ops. The scalar methods are terms of
+    an objective, which add their gradient to `batch.grad`; a subclass overrides them where it has
+    a faster way.
     """
 
     similarity: Similarity
@@ -30,9 +31,22 @@ class SetFunction(Value, ABC):
     def per_class(self, batch: Batch) -> Tensor:
         """f(C_c) for each class, [K]."""
 
-    def total(self, batch: Batch, ti_weight: float) -> Tensor:
-        """ti_weight * the sum of f(C_c)."""
-        return through_autograd(batch, lambda batch: ti_weight * self.per_class(batch).sum())
+    @abstractmethod
+    def per_pair(self, batch: Batch) -> Tensor:
+        """I(C_a; C_b) for each pair of classes, [K, K]. Only the upper triangle is read."""
+
+    def total(self, batch: Batch, ti_weight: float, mi_weight: float = 0.0) -> Tensor:
+        """ti_weight * the sum of f(C_c) + mi_weight * the sum over a < b of I(C_a; C_b)."""
+
+        def both(batch: Batch) -> Tensor:
+            value = batch.rows.new_zeros(())
+            if ti_weight:
+                value = value + ti_weight * self.per_class(batch).sum()
+            if mi_weight:
+                value = value + mi_weight * self.per_pair(batch).triu(1).sum()
+            return value
+
+        return through_autograd(batch, both)
 
     def correlation(self, batch: Batch) -> Tensor:
         """The sum of f(C_c), less f(V)."""

@@ -9,12 +9,16 @@ from simkernels import checks
 from simkernels.backends.contract import PairWeights, Reduction
 from simkernels.batch import Batch, upload
 from simkernels.functions.base import SetFunction
+from simkernels.ops.by_class import sum_blocks
 from simkernels.ops.reductions import class_totals, weighted_total
 from simkernels.similarity import Similarity, check_similarity
 
 
 class GraphCut(SetFunction):
-    """f(A) = lam * (the sum of s over A x V) - (the sum of s over A x A)."""
+    """f(A) = lam * (the sum of s over A x V) - (the sum of s over A x A).
+
+    Its mutual information is the sum of s over A x B.
+    """
 
     settings: ClassVar = {"similarity": check_similarity, "lam": checks.non_negative}
     loss_name = "GraphCutLoss"
@@ -29,8 +33,12 @@ class GraphCut(SetFunction):
         shifts = self.similarity.shift * counts * (self.lam * len(batch.rows) - counts)
         return (self.lam - 1) * own + self.lam * other + upload(shifts, own)
 
-    def total(self, batch: Batch, ti_weight: float) -> Tensor:
-        return self._pair_total(batch, ti_weight * (self.lam - 1), ti_weight * self.lam)
+    def per_pair(self, batch: Batch) -> Tensor:
+        return sum_blocks(batch, self.similarity)
+
+    def total(self, batch: Batch, ti_weight: float, mi_weight: float = 0.0) -> Tensor:
+        within, between = ti_weight * (self.lam - 1), ti_weight * self.lam + mi_weight / 2
+        return self._pair_total(batch, within, between)
 
     def correlation(self, batch: Batch) -> Tensor:
         """All that f(V) leaves is the pairs that cross classes, whatever lam is."""

@@ -6,13 +6,27 @@ import numpy as np
 from torch import Tensor
 
 from simkernels import checks
-from simkernels.batch import Batch
-from simkernels.functions.base import SetFunction
-from simkernels.ops.logdet import check_positive_definite, class_logdets, logdet_total
-from simkernels.similarity import Similarity
+from simkernels.batch import Batch, Integers, upload
+from simkernels.functions.by_unions import UnionFunction
+from simkernels.ops.class_pairs import (
+    PairFunction,
+    column_products,
+    union_namer,
+    unions_are_tall,
+    unions_of_rows,
+)
+from simkernels.ops.logdet import (
+    Namer,
+    check_positive_definite,
+    class_logdets,
+    logdet_total,
+    singular,
+    stack_logdets,
+)
+from simkernels.similarity import Kind, Similarity
 
 
-class LogDet(SetFunction):
+class LogDet(UnionFunction):
     """f(A) = logdet(S_A + jitter * I), for the similarities S_A among the rows of A."""
 
     settings: ClassVar = {"similarity": check_positive_definite, "jitter": checks.non_negative}
@@ -22,9 +36,26 @@ class LogDet(SetFunction):
         self.similarity = similarity
         self.jitter = jitter
 
-    def per_class(self, batch: Batch) -> Tensor:
-        return class_logdets(batch, self.similarity.phi, self.jitter)
+    def per_class(self, batch: Batch, name: Namer | None = None) -> Tensor:
+        return class_logdets(batch, self.similarity.phi, self.jitter, name)
 
-    def total(self, batch: Batch, ti_weight: float) -> Tensor:
+    def class_total(self, batch: Batch, weight: float) -> Tensor:
         ones = np.ones(len(batch.groups))
-        return logdet_total(batch, self.similarity.phi, self.jitter * ones, ti_weight * ones)
+        return logdet_total(batch, self.similarity.phi, self.jitter * ones, weight * ones)
+
+    def unions(self, batch: Batch) -> PairFunction:
+        if self.similarity.phi.kind != Kind.DOT or not self.jitter or not unions_are_tall(batch):
+            return unions_of_rows(batch, self.per_class)
+        groups, width = batch.groups, batch.rows.shape[1]
+
+        def values(products: Tensor, a: Integers, b: Integers) -> Tensor:
+            """A union's Z^T Z is the sum of its classes'."""
+            matrices = products.index_select(0, upload(a, products))
+            matrices += products.index_select(0, upload(b, products))
+            name = union_namer(groups, a, b)
+            logdets = stack_logdets(matrices, lambda pair: singular(name(pair), self.jitter))
+            sizes = groups.counts[a] + groups.counts[b]
+            return logdets + upload((sizes - width) * np.log(self.jitter), logdets)
+
+        products = column_products(batch.rows, groups, self.jitter / 2)
+        return PairFunction(values, products, np.full(len(groups), width * width // 2 + 1))

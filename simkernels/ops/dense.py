@@ -3,14 +3,13 @@
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from simkernels import checks
 from simkernels.backends import backend_for
 from simkernels.ops.autograd import differentiable
-from simkernels.ops.entry import NeedsFloat64, gather, guarded, retry_in_float64
-from simkernels.ops.logdet import MIN_PIVOT
+from simkernels.ops.entry import gather, guarded, retry_in_float64
+from simkernels.ops.logdet import stack_logdets
 from simkernels.similarity import Kind, Phi, Similarity, check_similarity
 
 
@@ -68,32 +67,13 @@ def cholesky_logdet(matrices: Tensor) -> Tensor:
     if len(shape) < 2 or shape[-1] != shape[-2]:
         raise ValueError(f"matrices must be [..., n, n], but got shape {list(shape)}.")
 
-    def pullback(upstream: Tensor, inverses: Tensor) -> tuple[Tensor]:
-        return (inverses.view(shape) * upstream[..., None, None],)
-
-    def forward(wants_grad: bool, matrices: Tensor) -> Any:
-        stack = matrices.reshape(shape[:-2].numel(), *shape[-2:])
-        stack = stack.to(torch.promote_types(stack.dtype, torch.float32)).contiguous()
-        inverses = torch.empty_like(stack) if wants_grad else None
-        logdets = _stack_logdets(stack, inverses, shape[:-2])
-        return logdets.view(shape[:-2]).clone(), pullback, (inverses,)
-
-    return retry_in_float64(lambda matrices: differentiable(forward, matrices), matrices)
-
-
-def _stack_logdets(stack: Tensor, inverses: Tensor | None, batch_shape: torch.Size) -> Tensor:
-    logdets, failed = backend_for(stack).cholesky_logdet(stack, MIN_PIVOT[stack.dtype], inverses)
-    if not failed.any():
-        return logdets
-    indefinite = failed & stack.isfinite().all(dim=(1, 2))
-    if indefinite.any():
-        if stack.dtype != torch.float64:
-            raise NeedsFloat64
-        place = [int(i) for i in np.unravel_index(int(indefinite.nonzero()[0]), batch_shape)]
-        raise ValueError(
+    def complaint(index: int) -> str:
+        place = [int(i) for i in np.unravel_index(index, shape[:-2])]
+        return (
             f"matrices{place or ''} is not positive definite, even in float64. If it is only "
             "singular, add a jitter to its diagonal."
         )
-    if inverses is not None:
-        inverses[failed] = torch.nan
-    return logdets.masked_fill_(failed, torch.nan)
+
+    stack = matrices if len(shape) == 3 else matrices.reshape(shape[:-2].numel(), *shape[-2:])
+    logdets = retry_in_float64(lambda stack: stack_logdets(stack, complaint), stack)
+    return logdets if len(shape) == 3 else logdets.view(shape[:-2])

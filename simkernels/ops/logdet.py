@@ -35,8 +35,13 @@ def check_positive_definite(name: str, value: object) -> Similarity:
     return similarity
 
 
-def class_logdets(batch: Batch, phi: Phi, jitter: float, name: Namer | None = None) -> Tensor:
-    """logdet(phi(C, C) + jitter I) for each class, [K]. Differentiable."""
+def class_logdets(
+    batch: Batch, phi: Phi, jitter: float, name: Namer | None = None, *, of_columns: bool = False
+) -> Tensor:
+    """logdet(phi(C, C) + jitter I) for each class, [K]. Differentiable.
+
+    With `of_columns`, the block is the d x d matrix of dot products of the class's columns.
+    """
     groups = batch.groups
     ones = np.ones(len(groups))
 
@@ -46,34 +51,76 @@ def class_logdets(batch: Batch, phi: Phi, jitter: float, name: Namer | None = No
     def forward(wants_grad: bool, rows: Tensor) -> Any:
         # A row belongs to one block, so one buffer holds every block's gradient.
         grad = torch.zeros_like(rows) if wants_grad else None
-        logdets = _logdets(Batch(rows, groups, grad), phi, jitter * ones, ones, name)
+        logdets = _logdets(Batch(rows, groups, grad), phi, jitter * ones, ones, name, of_columns)
         return logdets, pullback, (grad,)
 
     return differentiable(forward, batch.rows)
 
 
 def logdet_total(
-    batch: Batch, phi: Phi, jitter: Floats, weights: Floats, name: Namer | None = None
+    batch: Batch, phi: Phi, jitter: Floats, weights: Floats, *, of_columns: bool = False
 ) -> Tensor:
     """The sum over classes of weights[c] * logdet(phi(C, C) + jitter[c] I), as a term."""
-    logdets = _logdets(batch, phi, jitter, weights, name)
+    logdets = _logdets(batch, phi, jitter, weights, None, of_columns)
     return logdets.dot(upload(weights, logdets))
 
 
-def _logdets(batch: Batch, phi: Phi, jitter: Floats, weights: Floats, name: Namer | None) -> Tensor:
+def stack_logdets(matrices: Tensor, complaint: Namer) -> Tensor:
+    """The log-determinants of [B, n, n]. Differentiable. `complaint` words the error for one."""
+
+    def pullback(upstream: Tensor, inverses: Tensor) -> tuple[Tensor]:
+        return (inverses * upstream[:, None, None],)
+
+    def forward(wants_grad: bool, stack: Tensor) -> Any:
+        stack = stack.to(torch.promote_types(stack.dtype, torch.float32)).contiguous()
+        inverses = torch.empty_like(stack) if wants_grad else None
+        logdets, failed = backend_for(stack).cholesky_logdet(
+            stack, MIN_PIVOT[stack.dtype], inverses
+        )
+        if failed.numpy(force=True).any():
+            _raise_for(failed & stack.isfinite().all(dim=(1, 2)), stack.dtype, complaint)
+            logdets[failed] = torch.nan
+            if inverses is not None:
+                inverses[failed] = torch.nan
+        return logdets, pullback, (inverses,)
+
+    return differentiable(forward, matrices)
+
+
+def singular(name: str, jitter: float) -> str:
+    return (
+        f"The matrix of {name} is not positive definite, even in float64, with jitter={jitter:g}. "
+        "Its rows repeat or depend on each other: raise jitter."
+    )
+
+
+def _raise_for(failed: Tensor, dtype: torch.dtype, complaint: Namer) -> None:
+    if failed.any():
+        raise (
+            ValueError(complaint(int(failed.nonzero()[0])))
+            if dtype == torch.float64
+            else NeedsFloat64
+        )
+
+
+def _logdets(
+    batch: Batch, phi: Phi, jitter: Floats, weights: Floats, name: Namer | None, of_columns: bool
+) -> Tensor:
+    rows, counts = batch.rows, batch.groups.counts
     name = name or (lambda block: class_name(batch.groups, block))
     _refuse_large_blocks(batch, phi, name)
-    logdets, failed = _factor(backend_for(batch.rows), batch, phi, jitter, weights)
+    logdets, failed = _factor(backend_for(rows), batch, phi, jitter, weights)
+    if phi.kind == Kind.DOT:
+        # The larger side of a Gram matrix has the same eigenvalues, and zeros for the rest.
+        zeros = (rows.shape[1] - counts if of_columns else counts - rows.shape[1]).clip(0)
+        if zeros.any():
+            logdets += upload(zeros * np.log(np.where(jitter > 0, jitter, 1)), rows)
+            if not jitter.all():
+                failed |= upload((zeros > 0) & (jitter == 0), rows)
     # Rows that are not finite need no error, since the caller's guard makes the result NaN.
-    if not failed.numpy(force=True).any() or not batch.rows.isfinite().all():
-        return logdets
-    if batch.rows.dtype != torch.float64:
-        raise NeedsFloat64
-    block = int(failed.nonzero()[0])
-    raise ValueError(
-        f"The matrix of {name(block)} is not positive definite, even in float64, with "
-        f"jitter={jitter[block]:g}. Its rows repeat or depend on each other: raise jitter."
-    )
+    if failed.numpy(force=True).any() and rows.isfinite().all():
+        _raise_for(failed, rows.dtype, lambda block: singular(name(block), jitter[block]))
+    return logdets
 
 
 def class_name(groups: Groups, index: int) -> str:
@@ -103,7 +150,7 @@ def _factor(
     if phi.kind != Kind.DOT or groups.counts.max(initial=0) <= width:
         return backend.ragged_logdet(batch, phi, jitter, weights, min_pivot)
     if len(groups) == 1:
-        return _factor_tall(backend, rows[None], grad, groups.counts, phi, jitter, weights)
+        return _factor_tall(backend, rows[None], grad, phi, jitter, weights)
     logdets = rows.new_empty(len(groups))
     failed = torch.empty_like(logdets, dtype=torch.bool)
 
@@ -119,7 +166,7 @@ def _factor(
             # Zero rows change neither Z^T Z nor, having no gradient, the row that they repeat.
             padded = part.view(*members.shape, width).mul_(upload(members >= 0, rows)[..., None])
             result = _factor_tall(
-                backend, padded, part_grad, counts, phi, jitter[classes], weights[classes]
+                backend, padded, part_grad, phi, jitter[classes], weights[classes]
             )
         logdets[here], failed[here] = result
         if grad is not None and part_grad is not None:
@@ -138,19 +185,16 @@ def _factor_tall(
     backend: Backend,
     padded: Tensor,  # [B, longest, d]
     grad: Tensor | None,  # [B * longest, d]
-    counts: Integers,
     phi: Phi,
     jitter: Floats,
     weights: Floats,
 ) -> tuple[Tensor, Tensor]:
-    """logdet(Z Z^T + jitter I_n) = logdet(Z^T Z + jitter I_d) + (n - d) log jitter"""
+    """logdet(Z^T Z + jitter I) for each block Z: its columns take the place of rows."""
     blocks, _, width = padded.shape
-    if not jitter.all():  # more rows than columns make Z Z^T singular
-        return padded.new_zeros(blocks), padded.new_ones(blocks, dtype=torch.bool)
     columns = padded.mT.contiguous().flatten(0, 1)
     column_grad = None if grad is None else torch.zeros_like(columns)
     dual = Batch(columns, Groups.of_sizes(np.full(blocks, width)), column_grad)
     logdets, failed = backend.ragged_logdet(dual, phi, jitter, weights, MIN_PIVOT[padded.dtype])
     if grad is not None and column_grad is not None:
         grad.view_as(padded).add_(column_grad.view(blocks, width, -1).mT)
-    return logdets + upload((counts - width) * np.log(jitter), padded), failed
+    return logdets, failed

@@ -12,16 +12,18 @@ from torch import Tensor
 
 from simkernels.backends import backend_for, closed_forms
 from simkernels.backends.contract import PairWeights, Reduction, Table
-from simkernels.backends.panels import panels, total_by_panels
+from simkernels.backends.panels import Weigh, panels, total_by_panels
 from simkernels.batch import Batch
 from simkernels.ops.autograd import differentiable
 from simkernels.similarity import Phi
 
 
-def weighted_total(batch: Batch, phi: Phi, reduction: Reduction, weights: PairWeights) -> Tensor:
-    """The sum over rows i and classes c of weight(class of i, c) * reduce(phi(i, j) for j in c)."""
+def weighted_total(
+    batch: Batch, phi: Phi, reduction: Reduction, weights: PairWeights | Weigh
+) -> Tensor:
+    """The sum over rows i and classes c of weight(i, c) * reduce(phi(i, j) for j in c)."""
     backend = backend_for(batch.rows)
-    if reduction == Reduction.LOGSUMEXP:
+    if reduction == Reduction.LOGSUMEXP or not isinstance(weights, PairWeights):
         return total_by_panels(backend, batch, phi, reduction, weights)
     return backend.weighted_total(batch, phi, reduction, weights)
 
@@ -70,11 +72,18 @@ def class_reduce(batch: Batch, phi: Phi, reduction: Reduction) -> Tensor:
 
 
 def sum_over_panels(
-    batch: Batch, phi: Phi, reduction: Reduction, summarise: Callable[[Tensor, range], Tensor]
+    batch: Batch,
+    phi: Phi,
+    reduction: Reduction,
+    summarise: Callable[[Tensor, range], Tensor],
+    entries_per_row: int = 0,
 ) -> Tensor:
-    """The sum of summarise(table [K, R], panel) over panels of rows. Holds one table at a time."""
+    """The sum of summarise(table [K, R], panel) over panels of rows. Holds one table at a time.
+
+    `entries_per_row` is what `summarise` holds for each row, where that is more than K.
+    """
     backend, groups, everything = backend_for(batch.rows), batch.groups, range(len(batch.rows))
-    pieces = list(panels(everything, len(groups), batch.rows))
+    pieces = list(panels(everything, max(len(groups), entries_per_row), batch.rows))
     if len(pieces) <= 1:
         return summarise(class_reduce(batch, phi, reduction), everything)
 
@@ -98,3 +107,25 @@ def sum_over_panels(
         return total, pullback, (rows,)
 
     return differentiable(forward, batch.rows)
+
+
+def summed_minima(
+    batch: Batch,
+    phi: Phi,
+    reduction: Reduction,
+    sides: Callable[[Tensor], tuple[Tensor, Tensor, Tensor | float]],
+) -> Tensor:
+    """[K, K]: the sum over rows i of min(x[a, i], y[b, i]) + extra[b, i].
+
+    x, y and extra are sides(table [K, R]).
+    """
+
+    def summarise(table: Tensor, panel: range) -> Tensor:
+        # min(x, y) = (x + y - |x - y|) / 2 needs no [K, K, R] array, but it cancels.
+        x, y, extra = sides(table if table.is_mps else table.double())
+        twice = x.sum(1)[:, None] + (y + 2 * extra).sum(1) - torch.cdist(x, y, p=1)
+        return (twice / 2).to(table.dtype)
+
+    # On a GPU, the gradient of cdist does make that array.
+    entries_per_row = 0 if batch.rows.is_cpu else len(batch.groups) ** 2
+    return sum_over_panels(batch, phi, reduction, summarise, entries_per_row)

@@ -1,0 +1,73 @@
+"""Saturated coverage."""
+
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from simkernels import checks
+from simkernels.backends.contract import Reduction
+from simkernels.batch import Batch
+from simkernels.functions.base import SetFunction
+from simkernels.ops.reductions import sum_over_panels, summed_minima, weighted_total
+from simkernels.similarity import RBF, Similarity, check_similarity
+
+
+def _check_non_negative(name: str, value: object) -> Similarity:
+    similarity = check_similarity(name, value)
+    if not isinstance(similarity, RBF):
+        raise ValueError(
+            f"{name} must never be negative for SaturatedCoverage, but got {value!r}. Use sk.RBF."
+        )
+    return similarity
+
+
+class SaturatedCoverage(SetFunction):
+    """f(A) = the sum over all rows i of min(u_i(A), alpha * u_i(V)), with u_i(A) the sum of s_ij.
+
+    Nothing saturates unless `alpha` is below about 1 / K.
+    """
+
+    settings: ClassVar = {"similarity": _check_non_negative, "alpha": checks.positive}
+
+    def __init__(self, similarity: Similarity, alpha: float) -> None:
+        self.similarity = similarity
+        self.alpha = alpha
+
+    def _cap(self, sums: Tensor) -> Tensor:
+        return self.alpha * sums.sum(0)  # [K, R] -> [R]
+
+    def per_class(self, batch: Batch) -> Tensor:
+        def summarise(sums: Tensor, panel: range) -> Tensor:
+            return torch.minimum(sums, self._cap(sums)).sum(1)
+
+        return sum_over_panels(batch, self.similarity.phi, Reduction.SUM, summarise)
+
+    def per_pair(self, batch: Batch) -> Tensor:
+        def sides(sums: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+            # Capping first changes no minimum. A row's term is then max(u_a + u_b - cap, 0),
+            # which is the negative of min(-u_a, u_b - cap) + cap - u_b.
+            cap = self._cap(sums)
+            capped = torch.minimum(sums, cap)
+            return -capped, capped - cap, cap - capped
+
+        return -summed_minima(batch, self.similarity.phi, Reduction.SUM, sides)
+
+    def total(self, batch: Batch, ti_weight: float, mi_weight: float = 0.0) -> Tensor:
+        classes = len(batch.groups)
+
+        def weigh(sums: Tensor, panel: range) -> Tensor:
+            """Each minimum is its sum or the cap, so the value is linear once that is known."""
+            cap = self._cap(sums)
+            is_below = (sums < cap).to(sums.dtype)
+            weights = is_below + self.alpha * (classes - is_below.sum(0))
+            if not mi_weight:
+                return ti_weight * weights
+            # For each class, how many others stay below the cap together with it.
+            by_row = sums.T.contiguous()
+            partners = torch.searchsorted(by_row.sort().values, cap[:, None] - by_row).T
+            partners = partners.to(sums.dtype) - (sums < cap - sums).to(sums.dtype)
+            unions = partners + self.alpha / 2 * (classes * (classes - 1) - partners.sum(0))
+            return ti_weight * weights + mi_weight * ((classes - 1) * weights - unions)
+
+        return weighted_total(batch, self.similarity.phi, Reduction.SUM, weigh)

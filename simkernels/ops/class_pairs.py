@@ -1,0 +1,110 @@
+"""Values for every pair of classes, taken in chunks so that memory stays bounded."""
+
+import contextvars
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from simkernels.backends.closed_forms import by_autograd
+from simkernels.backends.panels import panels, piece_entries, size_buckets
+from simkernels.batch import Batch, Groups, Integers, upload
+from simkernels.ops.autograd import differentiable
+from simkernels.ops.logdet import Namer
+
+
+class PairFunction(NamedTuple):
+    """values(source, a, b) gives one differentiable value for each pair of classes a[p] < b[p]."""
+
+    values: Callable[[Tensor, Integers, Integers], Tensor]
+    source: Tensor
+    entries: Integers  # [K]: a pair holds the sum of its two classes' entries
+
+
+def pair_sum(function: PairFunction) -> Tensor:
+    """The sum over the pairs. Each chunk gives its gradient at once, so none is taken twice."""
+
+    def chunk_sum(a: Integers, b: Integers, source: Tensor) -> Tensor:
+        return function.values(source, a, b).sum()
+
+    def forward(wants_grad: bool, source: Tensor) -> Any:
+        grad = torch.zeros_like(source) if wants_grad else None
+        # Thousands of chunks would round a running float32 sum too often. MPS has no float64.
+        total = source.new_zeros((), dtype=None if source.is_mps else torch.float64)
+        for pairs in _chunks(function):
+            total += by_autograd(partial(chunk_sum, *pairs), source, grad)
+        return total.to(source.dtype), lambda upstream, grad: (grad * upstream,), (grad,)
+
+    return differentiable(forward, function.source)
+
+
+def pair_matrix(function: PairFunction) -> Tensor:
+    """[K, K], with the pairs in its upper triangle. The backward pass takes each chunk again."""
+    context = contextvars.copy_context()  # holds the choice of backend
+
+    def add_gradient(
+        upstream: Tensor, source: Tensor, grad: Tensor, a: Integers, b: Integers
+    ) -> None:
+        weights = upstream[upload(a, source), upload(b, source)]
+        by_autograd(lambda leaf: function.values(leaf, a, b).dot(weights), source, grad)
+
+    def pullback(upstream: Tensor, source: Tensor) -> tuple[Tensor]:
+        grad = torch.zeros_like(source)
+        for pairs in _chunks(function):
+            context.copy().run(add_gradient, upstream, source, grad, *pairs)
+        return (grad,)
+
+    def forward(wants_grad: bool, source: Tensor) -> Any:
+        matrix = source.new_zeros(len(function.entries), len(function.entries))
+        for a, b in _chunks(function):
+            matrix[upload(a, source), upload(b, source)] = function.values(source.detach(), a, b)
+        return matrix, pullback, (source,)
+
+    return differentiable(forward, function.source)
+
+
+def _chunks(function: PairFunction) -> Iterator[tuple[Integers, Integers]]:
+    count = len(function.entries)
+    for firsts in panels(range(count - 1), count, function.source):
+        a, b = np.triu_indices(len(firsts), firsts.start + 1, count)
+        a += firsts.start
+        held = (function.entries[a] + function.entries[b]).cumsum()
+        ends = np.flatnonzero(np.diff(held // piece_entries(function.source))) + 1
+        yield from zip(np.split(a, ends), np.split(b, ends), strict=True)
+
+
+def union_namer(groups: Groups, a: Integers, b: Integers) -> Namer:
+    labels = groups.labels
+    return lambda pair: f"class {labels[a[pair]]} and class {labels[b[pair]]} together"
+
+
+def unions_of_rows(batch: Batch, per_class: Callable[[Batch, Namer], Tensor]) -> PairFunction:
+    """`per_class` on a batch that has each union of two classes as a class."""
+    groups = batch.groups
+
+    def values(rows: Tensor, a: Integers, b: Integers) -> Tensor:
+        members = upload(groups.members(np.stack([a, b], 1).ravel()), rows)
+        unions = Groups.of_sizes(groups.counts[a] + groups.counts[b])
+        return per_class(Batch(rows.index_select(0, members), unions), union_namer(groups, a, b))
+
+    return PairFunction(values, batch.rows, groups.counts * batch.rows.shape[1])
+
+
+def unions_are_tall(batch: Batch) -> bool:
+    """Whether a typical union has more rows than columns. Then K d^2 is below 2 n d."""
+    size, width = batch.rows.shape
+    return 2 * size > width * len(batch.groups)
+
+
+def column_products(rows: Tensor, groups: Groups, jitter: float) -> Tensor:
+    """Z^T Z + jitter I for each class, [K, d, d]. Differentiable."""
+    width = rows.shape[1]
+    products = rows.new_zeros(len(groups), width, width)
+    for bucket, members in size_buckets(groups, np.arange(len(groups))):
+        padded = rows.index_select(0, upload(members.ravel().clip(0), rows))
+        padded = padded.view(*members.shape, width) * upload(members >= 0, rows)[..., None]
+        products = products.index_copy(0, upload(bucket, rows), padded.mT @ padded)
+    return products + jitter * torch.eye(width, dtype=rows.dtype, device=rows.device)
