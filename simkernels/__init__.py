@@ -1,6 +1,6 @@
 """Submodular information measures and losses for PyTorch, on fused kernels."""
 
-from simkernels import ops
+from simkernels import ops, score
 from simkernels.backends import use_backend
 from simkernels.functions import (
     CovarianceLogDet,
@@ -10,7 +10,14 @@ from simkernels.functions import (
     SaturatedCoverage,
     SetFunction,
 )
-from simkernels.losses import FacilityLocationLoss, GraphCutLoss, LogDetLoss, SIMLoss
+from simkernels.losses import (
+    DistributedLoss,
+    FacilityLocationLoss,
+    GraphCutLoss,
+    LogDetLoss,
+    SIMLoss,
+    SupConLoss,
+)
 from simkernels.measures import (
     mutual_information,
     set_mutual_information,
@@ -25,6 +32,7 @@ __all__ = [
     "RBF",
     "Cosine",
     "CovarianceLogDet",
+    "DistributedLoss",
     "Dot",
     "FacilityLocation",
     "FacilityLocationLoss",
@@ -37,8 +45,10 @@ __all__ = [
     "SetFunction",
     "ShiftedEuclidean",
     "Similarity",
+    "SupConLoss",
     "mutual_information",
     "ops",
+    "score",
     "set_mutual_information",
     "total_correlation",
     "total_information",

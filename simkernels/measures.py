@@ -8,8 +8,7 @@ from torch import Tensor
 from simkernels import checks
 from simkernels.batch import Batch, Labels
 from simkernels.functions.base import SetFunction, check_set_function
-from simkernels.ops.entry import on_batch, scalar
-from simkernels.settings import Value
+from simkernels.ops.entry import Objective, on_batch
 
 
 def total_information(
@@ -18,12 +17,12 @@ def total_information(
     """The sum of f(C_c) over the classes, or with `per_class` its K terms by ascending label."""
     if checks.flag("per_class", per_class):
         return on_batch(check_set_function("f", f).per_class, z, labels, f.unit_length)
-    return scalar(_TotalInformation(f), z, labels)
+    return _TotalInformation(f).run(z, labels)
 
 
 def total_correlation(f: SetFunction, z: Tensor, labels: Labels | None = None) -> Tensor:
     """The sum of f(C_c) over the classes, less f of the whole batch."""
-    return scalar(_TotalCorrelation(f), z, labels)
+    return _TotalCorrelation(f).run(z, labels)
 
 
 def mutual_information(
@@ -31,7 +30,7 @@ def mutual_information(
 ) -> Tensor:
     """The sum of I(C_a; C_b) over a < b, or with `per_pair` their symmetric [K, K] matrix."""
     if not checks.flag("per_pair", per_pair):
-        return scalar(_MutualInformation(f), z, labels)
+        return _MutualInformation(f).run(z, labels)
 
     def symmetric(batch: Batch) -> Tensor:
         upper = f.per_pair(batch).triu(1)
@@ -49,7 +48,7 @@ def set_mutual_information(f: SetFunction, a: Tensor, b: Tensor) -> Tensor:
     return mutual_information(f, torch.cat([a, b]), labels)
 
 
-class _Measure(Value):
+class _Measure(Objective):
     settings: ClassVar = {"f": check_set_function}
 
     def __init__(self, f: SetFunction) -> None:

@@ -78,7 +78,13 @@ def per_class_size(f, z: Tensor, labels: Tensor) -> Tensor:
             blocks = block_sums_size(z, labels, f.similarity)
             return f.lam * blocks.sum(1) + blocks.diagonal()
         case "FacilityLocation":
-            return class_max_size(z, labels, f.similarity).sum(0)
+            counts = labels[labels != literal.IGNORED].unique(return_counts=True)[1]
+            softening = f.temperature * counts.sum() * counts.double().log()
+            return class_max_size(z, labels, f.similarity).sum(0) + softening
+        case "SaturatedCoverage":
+            return literal.total_information(f, z, labels, per_class=True)
+        case "CovarianceLogDet":
+            return literal.total_information(f, z, labels, per_class=True).abs().clamp(z.shape[1])
         case "LogDet":
             return class_logdet_size(z, labels, f.similarity, f.jitter)
     raise TypeError(f"no term size for {f!r}")
@@ -87,19 +93,32 @@ def per_class_size(f, z: Tensor, labels: Tensor) -> Tensor:
 # Measures and losses
 
 
+def per_pair_size(f, z: Tensor, labels: Tensor) -> Tensor:
+    """I(A; B) is made of the terms of f(A) and f(B), or of as many again."""
+    sizes = per_class_size(f, z, labels)
+    return (sizes[:, None] + sizes).fill_diagonal_(0)
+
+
+def name_of(f) -> str:
+    if isinstance(f, sk.CovarianceLogDet):
+        return "CovarianceLogDet"
+    variant = "-soft" * bool(getattr(f, "temperature", 0)) + "-flvmi" * ("flvmi" in repr(f))
+    return f"{literal.kind(f)}{variant}-{literal.kind(f.similarity)}"
+
+
 def per_class(f) -> Call:
     return Call(
-        f"per_class-{literal.kind(f)}-{literal.kind(f.similarity)}",
+        f"per_class-{name_of(f)}",
         partial(sk.total_information, f, per_class=True),
         partial(literal.total_information, f, per_class=True),
         partial(per_class_size, f),
-        f.similarity,
-        takes_max=isinstance(f, sk.FacilityLocation),
+        None if isinstance(f, sk.CovarianceLogDet) else f.similarity,
+        takes_max=isinstance(f, sk.FacilityLocation) and not f.temperature,
     )
 
 
 def measure(name: str, f, run: Formula, formula: Formula, term_size: Formula) -> Call:
-    name = f"{name}-{literal.kind(f)}-{literal.kind(f.similarity)}"
+    name = f"{name}-{name_of(f)}"
     return replace(per_class(f), name=name, run=run, formula=formula, term_size=term_size)
 
 
@@ -122,14 +141,31 @@ def total_correlation(f) -> Call:
     return measure("total_correlation", f, run, formula, term_size)
 
 
-def sim_loss(f, ti_weight: float) -> Call:
+def mutual_information(f, per_pair: bool = False) -> Call:
+    def term_size(z, labels):
+        sizes = per_pair_size(f, z, labels)
+        return sizes if per_pair else sizes.sum() / 2
+
     return measure(
-        "SIMLoss",
+        "per_pair" if per_pair else "mutual_information",
         f,
-        sk.SIMLoss(f, ti_weight=ti_weight),
-        partial(literal.sim_loss, f, ti_weight=ti_weight),
-        lambda z, labels: abs(ti_weight) * per_class_size(f, z, labels).sum(),
+        partial(sk.mutual_information, f, per_pair=per_pair),
+        partial(literal.mutual_information, f, per_pair=per_pair),
+        term_size,
     )
+
+
+per_pair = partial(mutual_information, per_pair=True)
+
+
+def sim_loss(f, ti_weight: float, mi_weight: float = 0.0) -> Call:
+    def term_size(z, labels):
+        alone = abs(ti_weight) * per_class_size(f, z, labels).sum()
+        return alone + abs(mi_weight) * per_pair_size(f, z, labels).sum() / 2
+
+    loss = sk.SIMLoss(f, ti_weight=ti_weight, mi_weight=mi_weight)
+    formula = partial(literal.sim_loss, f, ti_weight=ti_weight, mi_weight=mi_weight)
+    return measure("SIMLoss", f, loss, formula, term_size)
 
 
 def default_loss(loss) -> Call:
@@ -147,6 +183,32 @@ def default_loss(loss) -> Call:
         DOT if isinstance(loss, sk.LogDetLoss) else sk.RBF(loss.tau),
         takes_max=isinstance(loss, sk.FacilityLocationLoss),
         normalizes=loss.normalize,
+    )
+
+
+def supcon(temperature: float = 0.1) -> Call:
+    formula = partial(literal.supcon_loss, temperature=temperature)
+    return Call(
+        "SupConLoss",
+        sk.SupConLoss(temperature),
+        formula,
+        # Its logits, and so the two terms that it subtracts, reach 1 / temperature.
+        lambda z, labels: formula(z, labels).abs().clamp_min(1 / temperature),
+        COSINE,
+        normalizes=True,
+    )
+
+
+def score(loss) -> Call:
+    is_logdet = isinstance(loss, sk.score.LogDet)
+    similarity = DOT if is_logdet else COSINE if loss.metric == "cosSim" else None
+    terms = partial(literal.score_terms, loss)
+    return Call(
+        f"score-{literal.kind(loss)}-{loss.metric}" + "-cf" * getattr(loss, "is_cf", False),
+        loss,
+        lambda z, labels: terms(z, labels).sum(),
+        lambda z, labels: terms(z, labels).abs().sum(),
+        similarity,
     )
 
 
@@ -205,24 +267,43 @@ SET_FUNCTIONS = [
     *(sk.LogDet(s, jitter=0.5) for s in POSITIVE_DEFINITE),
 ]
 RBF_FUNCTIONS = [f for f in SET_FUNCTIONS if f.similarity is RBF]
+SOFT_COVER, FLVMI = sk.FacilityLocation(RBF, temperature=0.2), sk.FacilityLocation(RBF, mi="flvmi")
+COVARIANCE, SATURATED = sk.CovarianceLogDet(jitter=0.01), sk.SaturatedCoverage(RBF, alpha=0.27)
+FURTHER_FUNCTIONS = [
+    *(sk.FacilityLocation(s, temperature=0.2) for s in SIMILARITIES),
+    *(sk.FacilityLocation(s, mi="flvmi") for s in SIMILARITIES),
+    COVARIANCE,
+    SATURATED,
+]
+WITH_BOTH_TERMS = [sk.LogDet(RBF, jitter=0.5), SOFT_COVER, FLVMI, COVARIANCE, SATURATED]
 
 DEFAULT_LOSSES = [
     default_loss(sk.GraphCutLoss()),
     default_loss(sk.FacilityLocationLoss()),
     default_loss(sk.LogDetLoss()),
 ]
-LOSSES = [*DEFAULT_LOSSES, sim_loss(sk.GraphCut(RBF, lam=0.3), ti_weight=-1.5)]
+LOSSES = [
+    *DEFAULT_LOSSES,
+    sim_loss(sk.GraphCut(RBF, lam=0.3), ti_weight=-1.5, mi_weight=0.7),
+    supcon(),
+    *(score(make()) for make in [sk.score.FacilityLocation, sk.score.GraphCut, sk.score.LogDet]),
+]
 SCALARS = [
     *LOSSES,
     *map(total_information, SET_FUNCTIONS),
     *map(total_correlation, RBF_FUNCTIONS),
+    *(sim_loss(f, ti_weight=0.8, mi_weight=0.3) for f in WITH_BOTH_TERMS),
+    mutual_information(sk.FacilityLocation(RBF)),
 ]
-# Only this one must hold a matrix of all rows by all rows, to factor it.
-LEAN_SCALARS = [call for call in SCALARS if call.name != "total_correlation-LogDet-RBF"]
+# The first must hold a matrix of all rows by all rows. The others factor every pair of classes,
+# which test_mutual_information.py shows to take bounded memory.
+HEAVY = ["total_correlation-LogDet-RBF", "SIMLoss-LogDet-RBF", "SIMLoss-CovarianceLogDet"]
+LEAN_SCALARS = [call for call in SCALARS if call.name not in HEAVY]
 
 # Calls whose result has one entry for each class or pair of classes, and for each row and class.
 PER_CLASS = [
     *map(per_class, RBF_FUNCTIONS),
+    *map(per_pair, [sk.LogDet(DOT, jitter=0.5), SOFT_COVER, FLVMI, COVARIANCE, SATURATED]),
     *map(block_sums, [COSINE, RBF]),
     *(class_logdet(s, jitter=0.5) for s in [DOT, RBF]),
 ]
@@ -234,10 +315,18 @@ CALLS = [*LABELLED, *PAIRWISE]
 # The lists above take each path through the code once. This one has every similarity in each call.
 EVERY_COMBINATION = [
     *LOSSES,
+    *(score(sk.score.FacilityLocation(m, 0.8, temperature=0.2)) for m in ["cosSim", "rbf"]),
+    *(score(sk.score.GraphCut(m, 2.0)) for m in ["cosSim", "rbf"]),
+    *(score(sk.score.GraphCut(m, is_cf=True)) for m in ["cosSim", "rbf", "euclidean"]),
+    score(sk.score.LogDet(is_cf=False)),
     default_loss(sk.GraphCutLoss(tau=0.9, variance_weight=0.3, normalize=False)),
     default_loss(sk.FacilityLocationLoss(tau=0.7, variance_weight=0.2, normalize=False)),
     default_loss(sk.LogDetLoss(jitter=0.1, lam=0.8, variance_weight=0.6, normalize=False)),
-    *(make(f) for make in [total_information, per_class, total_correlation] for f in SET_FUNCTIONS),
+    *(
+        make(f)
+        for make in [total_information, per_class, total_correlation, mutual_information, per_pair]
+        for f in SET_FUNCTIONS + FURTHER_FUNCTIONS
+    ),
     *(make(s) for make in [class_sums, block_sums, class_max] for s in SIMILARITIES),
     *(class_logdet(s, jitter=0.5) for s in POSITIVE_DEFINITE),
     *(call for squared in [False, True] for call in pairwise_distances(squared)),

@@ -246,3 +246,37 @@ def logdet_loss_terms(loss, z: Tensor, labels: Tensor) -> Tensor:
 
 def logdet_loss(loss, z: Tensor, labels: Tensor) -> Tensor:
     return logdet_loss_terms(loss, z, labels).sum()
+
+
+# The losses of the SCoRe code release
+
+
+def score_similarities(metric: str, v: Tensor) -> Tensor:
+    if metric == "cosSim":
+        return unit_rows(v) @ unit_rows(v).T
+    if metric == "rbf":
+        return torch.exp(-pairwise_distances(v, squared=True) / v.shape[1])
+    distances = pairwise_distances(v)
+    return 1 - distances / distances.max() if distances.any() else 1 - distances
+
+
+def score_terms(loss, z: Tensor, labels: Tensor) -> Tensor:
+    """What each row that has a term, or for LogDet each block, adds to the loss."""
+    v, classes = ground_set(z, labels)
+    c = loss.temperature / 0.07
+    if kind(loss) == "LogDet":
+        blocks = [logdet(v[a] @ v[a].T, 0.5) for a in classes]
+        if loss.is_cf:
+            return stack([*blocks, -logdet(v @ v.T, 0.5)], v)
+        return -c * stack(blocks, v) / max(len(blocks), 1)
+    s, index, terms = score_similarities(loss.metric, v), torch.arange(len(v), device=v.device), []
+    for a in classes:
+        for i in index[a]:
+            p, q = s[i, a & (index != i)].sum(), s[i, ~a].sum()
+            if kind(loss) == "FacilityLocation":
+                terms.append(loss.lamda * torch.log(a.sum() + s[i, ~a].exp().sum()))
+            elif loss.is_cf and a.sum() > 1:
+                terms.append(loss.lamda * q / (a.sum() - 1))
+            elif not loss.is_cf and loss.lamda * p * q > 0:
+                terms.append(-torch.log(loss.lamda * p / q))
+    return c * stack(terms, v) / max(len(terms), 1)

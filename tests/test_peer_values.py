@@ -31,8 +31,19 @@ def test_the_literal_formulas_match_submodlib(name):
     assert got.tolist() == pytest.approx(PEER["per_class"][name], abs=1e-4)
 
 
-@pytest.mark.parametrize(("name", "measure"), [("graph_cut", "gcmi"), ("log_det", "logdetmi")])
-def test_the_literal_mutual_information_matches_submodlib(name, measure):
-    got = literal.mutual_information(FUNCTIONS[name], Z, LABELS, per_pair=True)
-    want = torch.tensor(PEER["per_pair"][measure], dtype=torch.float64)
-    torch.testing.assert_close(got, want, rtol=0, atol=1e-4)
+INFORMATIONS = {
+    "gcmi": FUNCTIONS["graph_cut"],
+    "flqmi": FUNCTIONS["facility_location"],
+    "flvmi": sk.FacilityLocation(RBF, mi="flvmi"),
+    "logdetmi": FUNCTIONS["log_det"],
+}
+
+
+@pytest.mark.parametrize("name", INFORMATIONS)
+def test_pair_values_match_submodlib(backend, name):
+    want = torch.tensor(PEER["per_pair"][name], dtype=torch.float64)
+    for measures in (sk, literal):
+        got = measures.mutual_information(
+            INFORMATIONS[name], Z.to(backend.device), LABELS, per_pair=True
+        )
+        torch.testing.assert_close(got.cpu().double(), want, rtol=0, atol=1e-4)

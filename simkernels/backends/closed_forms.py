@@ -64,6 +64,13 @@ def class_totals(
     return phi.gain * own, phi.gain * other
 
 
+def row_dots(rows: Tensor, groups: Groups) -> Tensor:
+    """[2, n]: each row's dot product with the rest of its class, and with the other classes."""
+    classes, sums = upload(groups.classes(), rows), sum_by_class(rows, groups)
+    rest, other = sums.index_select(0, classes) - rows, _without_each(sums).index_select(0, classes)
+    return torch.stack([torch.linalg.vecdot(rows, rest), torch.linalg.vecdot(rows, other)])
+
+
 def _without_each(terms: Tensor) -> Tensor:
     return terms.sum(0) - terms
 

@@ -18,7 +18,7 @@ Weigh: TypeAlias = Callable[[Tensor, range], Tensor]
 def piece_entries(rows: Tensor) -> int:
     """How large a piece of work may be: twice the size of `rows`."""
     # Below these sizes memory is no concern, and more pieces would only add calls.
-    return max(2 * rows.numel(), 2**20 if rows.is_cpu else 2**25)
+    return max(2 * rows.numel(), 2**19 if rows.is_cpu else 2**25)
 
 
 def panels(span: range, entries_per_row: int, rows: Tensor) -> Iterator[range]:

@@ -1,6 +1,15 @@
 """The losses, as thin nn.Modules."""
 
+from simkernels.losses.distributed import DistributedLoss
 from simkernels.losses.sim import SIMLoss
+from simkernels.losses.supcon import SupConLoss
 from simkernels.losses.training import FacilityLocationLoss, GraphCutLoss, LogDetLoss
 
-__all__ = ["FacilityLocationLoss", "GraphCutLoss", "LogDetLoss", "SIMLoss"]
+__all__ = [
+    "DistributedLoss",
+    "FacilityLocationLoss",
+    "GraphCutLoss",
+    "LogDetLoss",
+    "SIMLoss",
+    "SupConLoss",
+]

@@ -12,6 +12,11 @@ Pullback: TypeAlias = Callable[..., Sequence[Tensor | None]]
 #: forward(wants_grad, *inputs) gives the result, its pullback, and the tensors to save for it.
 Forward: TypeAlias = Callable[..., tuple[Tensor, Pullback, Sequence[Tensor | None]]]
 
+NO_SECOND_DERIVATIVE = (
+    "simkernels does not compute second derivatives. Detach its gradient, or write this term in "
+    "plain torch."
+)
+
 _NOTHING = contextlib.nullcontext()
 
 
@@ -66,7 +71,4 @@ class _FirstOrderOnly(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> None:
-        raise RuntimeError(
-            "simkernels does not compute second derivatives. Detach its gradient, or write this "
-            "term in plain torch."
-        )
+        raise RuntimeError(NO_SECOND_DERIVATIVE)

@@ -8,6 +8,7 @@ from torch import Tensor
 from simkernels import checks
 from simkernels.backends import backend_for
 from simkernels.ops.autograd import differentiable
+from simkernels.ops.compiled import outside_graph
 from simkernels.ops.entry import gather, guarded, retry_in_float64
 from simkernels.ops.logdet import stack_logdets
 from simkernels.similarity import Kind, Phi, Similarity, check_similarity
@@ -29,6 +30,7 @@ def pairwise_similarity(x: Tensor, y: Tensor | None = None, *, similarity: Simil
     return values + similarity.shift if similarity.shift else values
 
 
+@outside_graph
 def _pairwise(x: Tensor, y: Tensor | None, phi: Phi, unit_length: bool) -> Tensor:
     if y is None or y is x:
         sides = [gather(checks.matrix("x", x), None, unit_length)]
@@ -56,6 +58,7 @@ def pairwise(phi: Phi, *sides: Tensor) -> Tensor:
     return differentiable(forward, *sides)
 
 
+@outside_graph
 def cholesky_logdet(matrices: Tensor) -> Tensor:
     """The log-determinants of symmetric positive definite matrices: [..., n, n] -> [...].
 

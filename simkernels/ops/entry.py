@@ -1,7 +1,8 @@
 """From a user's embeddings and labels to a sorted batch, and from its gradient back."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,17 +13,32 @@ from simkernels.backends.closed_forms import by_autograd
 from simkernels.backends.contract import Gathered
 from simkernels.batch import Batch, Groups, Integers, Labels, group_rows, upload
 from simkernels.ops.autograd import differentiable, full_precision
+from simkernels.ops.compiled import as_one_op, outside_graph
+from simkernels.settings import Configured
 
 
-class Objective(Protocol):
-    """A scalar that takes its gradient in the forward pass."""
+class Objective(Configured, ABC):
+    """A scalar of embeddings and labels that takes its gradient in the forward pass."""
 
     @property
+    @abstractmethod
     def unit_length(self) -> bool:
         """Whether it wants the rows scaled to unit length."""
 
+    @abstractmethod
     def evaluate(self, batch: Batch) -> Tensor:
         """The value for a batch that is not empty. Adds the gradient to `batch.grad`, if set."""
+
+    def run(self, embeddings: Tensor, labels: Labels | None) -> Tensor:
+        """The value, as a single node of the graph."""
+        checks.embeddings(embeddings)
+        if torch.compiler.is_compiling():
+            return as_one_op(self, embeddings, labels)
+        return self.run_eagerly(embeddings, labels)
+
+    def run_eagerly(self, embeddings: Tensor, labels: Labels | None) -> Tensor:
+        order, groups = group_rows(embeddings.shape, labels)
+        return retry_in_float64(lambda z: _scalar(self, z, order, groups), embeddings)
 
 
 class NeedsFloat64(Exception):
@@ -38,12 +54,6 @@ def retry_in_float64(compute: Callable[[Tensor], Tensor], source: Tensor) -> Ten
         pass
     wide = (source.cpu() if source.is_mps else source).double()  # MPS has no float64
     return compute(wide).float().to(source.device)
-
-
-def scalar(objective: Objective, embeddings: Tensor, labels: Labels | None) -> Tensor:
-    """The objective's value, as a single node of the graph."""
-    order, groups = group_rows(checks.embeddings(embeddings).shape, labels)
-    return retry_in_float64(lambda z: _scalar(objective, z, order, groups), embeddings)
 
 
 def _scalar(objective: Objective, embeddings: Tensor, order: Integers, groups: Groups) -> Tensor:
@@ -71,6 +81,7 @@ def through_autograd(batch: Batch, total: Callable[[Batch], Tensor]) -> Tensor:
     return by_autograd(lambda rows: total(Batch(rows, batch.groups)), batch.rows, batch.grad)
 
 
+@outside_graph
 def on_batch(
     compute: Callable[[Batch], Tensor],
     embeddings: Tensor,

@@ -7,15 +7,16 @@ The others are differentiable.
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from simkernels.backends import backend_for, closed_forms
 from simkernels.backends.contract import PairWeights, Reduction, Table
 from simkernels.backends.panels import Weigh, panels, total_by_panels
-from simkernels.batch import Batch
+from simkernels.batch import Batch, Floats, upload
 from simkernels.ops.autograd import differentiable
-from simkernels.similarity import Phi
+from simkernels.similarity import Kind, Phi
 
 
 def weighted_total(
@@ -28,9 +29,32 @@ def weighted_total(
     return backend.weighted_total(batch, phi, reduction, weights)
 
 
+def logsumexp_total(batch: Batch, phi: Phi, weights: Floats) -> Tensor:
+    """The sum over rows i of weights[i] * logsumexp(phi(i, j) for j != i). Needs two rows."""
+    rows, whole, backend = batch.rows, batch.merged().groups, backend_for(batch.rows)
+    values = backend.row_reduce(rows, whole, phi, Reduction.LOGSUMEXP)
+    upstream = upload(np.array([weights, 0 * weights]), rows)  # there is no other class
+    if batch.grad is not None:
+        backend.row_reduce_grad(rows, whole, phi, Reduction.LOGSUMEXP, values, upstream, batch.grad)
+    return values[0].dot(upstream[0])
+
+
+def farthest_pair(batch: Batch) -> Tensor:
+    """[2, d]: the two rows that lie farthest apart. Differentiable."""
+    rows, whole, phi = batch.rows, batch.merged().groups, Phi(Kind.SQUARED_DISTANCE)
+    reach, winners = backend_for(rows).class_reduce(
+        rows.detach(), whole, phi, Reduction.MAX, range(len(rows))
+    )
+    assert winners is not None
+    first = reach.argmax(1)
+    return rows.index_select(0, torch.cat([first, winners[0].index_select(0, first).long()]))
+
+
 def row_reduce(batch: Batch, phi: Phi, reduction: Reduction) -> Tensor:
     """[2, n]: each row's reduction over the rest of its class, and over the other classes."""
     backend, groups = backend_for(batch.rows), batch.groups
+    if phi.kind == Kind.DOT and reduction == Reduction.SUM:
+        return phi.gain * closed_forms.row_dots(batch.rows, groups)
 
     def pullback(upstream: Tensor, rows: Tensor, values: Tensor) -> tuple[Tensor]:
         grad = torch.zeros_like(rows)

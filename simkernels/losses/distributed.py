@@ -1,0 +1,150 @@
+"""A loss over the rows of all ranks together."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from simkernels import checks
+from simkernels.batch import Labels, sample_labels
+from simkernels.losses.base import Loss, refuse_selections
+from simkernels.ops.compiled import as_one_op, outside_graph
+from simkernels.settings import Configured
+
+
+def _check_loss(name: str, value: object) -> object:
+    if not isinstance(value, nn.Module) or isinstance(value, DistributedLoss):
+        raise TypeError(
+            f"{name} must be a single-process loss module, such as sk.GraphCutLoss(), but got "
+            f"{value!r}."
+        )
+    return value
+
+
+class _Header(NamedTuple):
+    """What the ranks tell each other before any rows are sent."""
+
+    is_valid: int = 0
+    samples: int = 0
+    views: int = 0  # 0 for [N, d]
+    width: int = 0
+    dtype: int = 0
+    has_labels: int = 0
+
+    @property
+    def sample_shape(self) -> tuple[int, ...]:
+        return (self.views, self.width) if self.views else (self.width,)
+
+    def layout(self) -> str:
+        shape = ", ".join(map(str, ("N", *self.sample_shape)))
+        labels = "with" if self.has_labels else "without"
+        return f"[{shape}] of {checks.FLOAT_DTYPES[self.dtype]} {labels} labels"
+
+
+class DistributedLoss(Configured, nn.Module):
+    """`loss` of the rows of all ranks, joined in rank order. Every rank must call it.
+
+    Each rank gets the same value. Its gradient is scaled by the world size, so that DDP's average
+    is the gradient of one process on the whole batch. Ranks may be uneven or empty, and bad input
+    on one raises on all. With no process group it is `loss` itself.
+    """
+
+    settings: ClassVar = {"loss": _check_loss}
+    loss: Callable[..., Tensor]
+
+    def __init__(self, loss: nn.Module) -> None:
+        super().__init__()
+        self.loss = loss
+
+    def forward(
+        self,
+        embeddings: Tensor,
+        labels: Labels | None = None,
+        indices_tuple: None = None,
+        ref_emb: None = None,
+        ref_labels: None = None,
+    ) -> Tensor:
+        selections = (indices_tuple, ref_emb, ref_labels)
+        if not (dist.is_available() and dist.is_initialized()):
+            refuse_selections(*selections)
+            return self.loss(embeddings, labels)
+        is_plain = all(selection is None for selection in selections)
+        if torch.compiler.is_compiling() and isinstance(self.loss, Loss) and is_plain:
+            return as_one_op(self, embeddings, labels)
+        return self.loss(*_join(embeddings, labels, selections))
+
+    def run_eagerly(self, embeddings: Tensor, labels: Labels | None) -> Tensor:
+        assert isinstance(self.loss, Loss)
+        return self.loss.run_eagerly(*_join(embeddings, labels, (None, None, None)))
+
+
+@outside_graph
+def _join(
+    embeddings: Tensor, labels: Labels | None, selections: tuple[Any, ...]
+) -> tuple[Tensor, Tensor | None]:
+    """All ranks' samples and labels. Only this rank's samples are attached to the graph."""
+    # Small messages stay on the host where the backend can send them from there.
+    on_host = "cpu" in dist.get_backend_config()
+    messenger = torch.device("cpu") if on_host else torch.accelerator.current_accelerator()
+    try:
+        refuse_selections(*selections)
+        shape = checks.embeddings(embeddings).shape
+        # An empty rank takes its layout from the others, so it may leave the labels out.
+        ids = sample_labels(shape, labels if shape[0] or labels is not None else [])
+        views, dtype = (
+            shape[1] if len(shape) == 3 else 0,
+            checks.FLOAT_DTYPES.index(embeddings.dtype),
+        )
+        samples = shape[0] if embeddings.numel() else 0
+        header = _Header(1, samples, views, shape[-1], dtype, labels is not None)
+    except Exception:
+        _exchange(_Header(), messenger)  # the others are waiting for it
+        raise
+    headers = _exchange(header, messenger)
+    common = _common_layout(headers)
+    if common is None:
+        return embeddings, torch.from_numpy(ids)
+
+    own = embeddings.view_as(embeddings)
+    if not samples:
+        own = own.reshape(0, *common.sample_shape).to(checks.FLOAT_DTYPES[common.dtype])
+    if own.requires_grad:
+        world_size = len(headers)
+        own.register_hook(lambda grad: grad * world_size)
+    counts = [header.samples for header in headers]
+    parts = _gather_uneven(own.detach(), counts)
+    parts[dist.get_rank()] = own
+    if not common.has_labels:
+        return torch.cat(parts), None
+    own_labels = torch.tensor(ids[:samples], device=messenger)
+    return torch.cat(parts), torch.cat(_gather_uneven(own_labels, counts))
+
+
+def _exchange(header: _Header, device: torch.device | None) -> list[_Header]:
+    own = torch.tensor([header], dtype=torch.int64, device=device)
+    everyone = torch.cat(_gather_uneven(own, [1] * dist.get_world_size()))
+    return [_Header(*row) for row in everyone.tolist()]
+
+
+def _common_layout(headers: list[_Header]) -> _Header | None:
+    """The header of a rank with samples, once all such ranks are seen to agree with it."""
+    if invalid := [rank for rank, header in enumerate(headers) if not header.is_valid]:
+        raise ValueError(f"rank {invalid[0]} got bad input, and its own error gives the cause.")
+    filled = [(rank, header) for rank, header in enumerate(headers) if header.samples]
+    for rank, header in filled[1:]:
+        if header.layout() != filled[0][1].layout():
+            raise ValueError(
+                f"embeddings must have one layout on all ranks, but rank {filled[0][0]} has "
+                f"{filled[0][1].layout()} and rank {rank} has {header.layout()}."
+            )
+    return filled[0][1] if filled else None
+
+
+def _gather_uneven(own: Tensor, counts: list[int]) -> list[Tensor]:
+    padded = own.new_zeros(max(counts), *own.shape[1:])
+    padded[: len(own)] = own
+    received = own.new_empty(len(counts), *padded.shape)
+    dist.all_gather(list(received), padded)
+    return [part[:count] for part, count in zip(received, counts, strict=True)]

@@ -1,0 +1,41 @@
+"""The supervised contrastive loss."""
+
+from typing import ClassVar
+
+import numpy as np
+from torch import Tensor
+
+from simkernels import checks
+from simkernels.backends.contract import PairWeights, Reduction
+from simkernels.batch import Batch
+from simkernels.losses.base import Loss
+from simkernels.ops.reductions import logsumexp_total, weighted_total
+from simkernels.similarity import Kind, Phi
+
+
+class SupConLoss(Loss):
+    """The loss of "Supervised Contrastive Learning" (Khosla et al.), on cosine similarity s.
+
+    An anchor is a row with another row in its class. Its term is the logsumexp of s / temperature
+    over all other rows, less the mean of s / temperature over the rest of its class. The loss is
+    the mean over anchors, or 0 if there are none.
+    """
+
+    settings: ClassVar = {"temperature": checks.positive}
+    unit_length = True
+
+    def __init__(self, temperature: float = 0.1) -> None:
+        super().__init__()
+        self.temperature = temperature
+
+    def evaluate(self, batch: Batch) -> Tensor:
+        counts = batch.groups.counts
+        is_anchor = counts > 1
+        anchors = counts @ is_anchor
+        if not anchors:
+            return batch.rows.new_zeros(())
+        phi = Phi(Kind.DOT, 1 / self.temperature)
+        shares, none = is_anchor / anchors, np.zeros(len(counts))
+        positives = PairWeights(shares / np.minimum(1 - counts, -1), none, none, with_self=False)
+        repulsion = logsumexp_total(batch, phi, shares.repeat(counts))
+        return repulsion + weighted_total(batch, phi, Reduction.SUM, positives)
