@@ -71,8 +71,12 @@ def logdet_loop(z: Tensor, labels: Tensor) -> Tensor:
     return torch.stack(terms).sum()
 
 
-def logdet_padded(z: Tensor, members: Tensor, real: Tensor) -> Tensor:
+def class_logdets(z: Tensor, members: Tensor, real: Tensor) -> Tensor:
     rows = z.index_select(0, members.flatten()).view(*members.shape, -1)
     blocks = dense.rbf_logits(rows, rows, TAU).exp() * (real[:, :, None] & real[:, None])
     # Padding becomes an identity block, which adds nothing to the log-determinant.
-    return dense.logdet(blocks + torch.diag_embed(torch.where(real, JITTER, 1.0))).sum()
+    return dense.logdet(blocks + torch.diag_embed(torch.where(real, JITTER, 1.0)))
+
+
+def logdet_padded(z: Tensor, members: Tensor, real: Tensor) -> Tensor:
+    return class_logdets(z, members, real).sum()

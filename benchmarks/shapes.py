@@ -65,4 +65,13 @@ LOSS_SHAPES = (
     Shape(2048, 128, 100, skewed=True),
 )
 
+# Mutual information and the further measures, for K from 10 to 100.
+MEASURE_SHAPES = (
+    Shape(256, 128, 10),
+    Shape(1024, 512, 30),
+    Shape(2048, 64, 100),
+)
+
+OP_SHAPES = (Shape(256, 16, 10), Shape(2048, 256, 50))
+
 MEMORY_SHAPES = tuple(Shape(32_768, 128, k) for k in (10, 100, 1000, 16_384))

@@ -51,7 +51,7 @@ def test_speed(
 
     steps = {
         name: synchronised(partial(forward_and_backward, call, z, labels), device)
-        for name, call in calls.items()
+        for name, call in {**calls, **case.companions}.items()
     }
     ours = steps.pop("ours")
     product, product_flop = gemm(device, dtype)
@@ -67,7 +67,7 @@ def test_speed(
         kind="speed",
         shape=vars(shape),
         peer_seconds=peer_seconds,
-        hand_tuned=list(case.hand_tuned),
+        hand_tuned=[*case.hand_tuned, *case.companions],
         gemm_flops=rate,
         floor_seconds=case.floor(shape, pairs) / rate if case.floor else None,
         peak_bytes=peak_extra_bytes(ours, device),

@@ -82,3 +82,13 @@ def logdet(matrices: Tensor) -> Tensor:
     """The log-determinant of positive definite matrices: [..., n, n] -> [...]."""
     factor: Tensor = torch.linalg.cholesky(matrices)
     return 2 * factor.diagonal(dim1=-2, dim2=-1).log().sum(-1)
+
+
+def gram_logdet(u: Tensor) -> Tensor:
+    """logdet(I + U U^T), from the smaller of U U^T and U^T U."""
+    gram = u @ u.mT if u.shape[-2] < u.shape[-1] else u.mT @ u
+    return logdet(gram + torch.eye(gram.shape[-1], dtype=u.dtype, device=u.device))
+
+
+def with_sizes(labels: Tensor) -> tuple[Tensor, Tensor]:
+    return labels, torch.bincount(labels)

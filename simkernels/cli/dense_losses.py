@@ -26,12 +26,6 @@ def _unit_rbf_logits(x: Tensor, y: Tensor, tau: float) -> Tensor:
     return torch.addmm(x.new_full((), -1 / tau**2), x, y.T, alpha=1 / tau**2)
 
 
-def _gram_logdet(u: Tensor) -> Tensor:
-    """logdet(I + U U^T), from the smaller of U U^T and U^T U."""
-    gram = u @ u.mT if u.shape[-2] < u.shape[-1] else u.mT @ u
-    return dense.logdet(gram + torch.eye(gram.shape[-1], dtype=u.dtype, device=u.device))
-
-
 def _graph_cut(
     z: Tensor, labels: Tensor, sizes: Tensor, *, tau: float, variance_weight: float
 ) -> Tensor:
@@ -73,11 +67,11 @@ def _logdet(
     u = z * (jitter * n[labels, None]).rsqrt()
     if members is None or real is None:
         classes = u.index_select(0, labels.argsort()).split(sizes.tolist())
-        own = torch.stack([_gram_logdet(rows) for rows in classes])
+        own = torch.stack([dense.gram_logdet(rows) for rows in classes])
     else:
         padded = u.index_select(0, members.flatten()).view(*members.shape, -1)
-        own = _gram_logdet(padded * real[..., None])
-    spread = lam * own.sum() - _gram_logdet(u)
+        own = dense.gram_logdet(padded * real[..., None])
+    spread = lam * own.sum() - dense.gram_logdet(u)
     return spread / len(n) + variance_weight * _variance(z, labels, n)
 
 
@@ -88,20 +82,16 @@ def _with_defaults(formula: Callable[..., Tensor], loss: type[nn.Module]) -> Cal
     return partial(formula, **{name: defaults[name].default for name in settings})
 
 
-def _with_sizes(labels: Tensor) -> tuple[Tensor, Tensor]:
-    return labels, torch.bincount(labels)
-
-
 def _with_padding(labels: Tensor) -> tuple[Tensor, ...]:
-    return *_with_sizes(labels), *dense.padded_classes(labels)
+    return *dense.with_sizes(labels), *dense.padded_classes(labels)
 
 
-GRAPH_CUT = DenseForm(_with_defaults(_graph_cut, GraphCutLoss), _with_sizes)
+GRAPH_CUT = DenseForm(_with_defaults(_graph_cut, GraphCutLoss), dense.with_sizes)
 FACILITY_LOCATION = DenseForm(
     _with_defaults(_facility_location, FacilityLocationLoss), dense.maxima_layout
 )
 LOGDET = DenseForm(_with_defaults(_logdet, LogDetLoss), _with_padding)
-LOGDET_LOOP = DenseForm(LOGDET.formula, _with_sizes)
+LOGDET_LOOP = DenseForm(LOGDET.formula, dense.with_sizes)
 
 DEFAULT_LOSSES: tuple[tuple[nn.Module, DenseForm], ...] = (
     (GraphCutLoss(), GRAPH_CUT),
