@@ -70,7 +70,11 @@ def upload(array: NDArray[Any], like: Tensor) -> Tensor:
     if array.dtype == np.float64 and like.dtype != torch.float64:
         array = array.astype(np.float32)
     tensor = torch.from_numpy(array)
-    return tensor if like.is_cpu else tensor.to(like.device, non_blocking=True)
+    if like.is_cpu:
+        return tensor
+    # A copy from memory that is not pinned may wait for the GPU's earlier work.
+    pinned = tensor.contiguous().pin_memory() if like.is_cuda else tensor
+    return pinned.to(like.device, non_blocking=True)
 
 
 def group_rows(shape: Sequence[int], labels: Labels | None) -> tuple[Integers, Groups]:

@@ -11,6 +11,8 @@ from batches import randn
 from calls import LEAN_SCALARS, each
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from simkernels.backends import panels
+
 LIST_IMPORTS = """
 import json, sys
 import numpy, torch
@@ -81,7 +83,8 @@ class LargestTensor(TorchDispatchMode):
 
 @pytest.mark.large
 @each(LEAN_SCALARS)
-def test_a_scalar_makes_no_tensor_of_rows_by_rows_or_by_classes(backend, call):
+def test_a_scalar_makes_no_tensor_of_rows_by_rows_or_by_classes(backend, call, monkeypatch):
+    monkeypatch.setattr(panels, "GPU_ENTRIES", panels.CPU_ENTRIES)
     n = 1536
     z = randn(n, 4).float().to(backend.device).requires_grad_()
     with LargestTensor() as largest:

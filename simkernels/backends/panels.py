@@ -7,9 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from simkernels.backends.contract import Backend, PairWeights, Reduction
+from simkernels.backends.contract import Backend, Memo, PairWeights, Reduction
 from simkernels.batch import Batch, Groups, Integers, upload
 from simkernels.similarity import Phi
+
+# Below these sizes memory is no concern, and more pieces would only add calls.
+CPU_ENTRIES, GPU_ENTRIES = 2**19, 2**25
 
 #: weigh(table [K, R], panel) gives the table's weights, which count as constants in the gradient.
 Weigh: TypeAlias = Callable[[Tensor, range], Tensor]
@@ -17,8 +20,7 @@ Weigh: TypeAlias = Callable[[Tensor, range], Tensor]
 
 def piece_entries(rows: Tensor) -> int:
     """How large a piece of work may be: twice the size of `rows`."""
-    # Below these sizes memory is no concern, and more pieces would only add calls.
-    return max(2 * rows.numel(), 2**19 if rows.is_cpu else 2**25)
+    return max(2 * rows.numel(), CPU_ENTRIES if rows.is_cpu else GPU_ENTRIES)
 
 
 def panels(span: range, entries_per_row: int, rows: Tensor) -> Iterator[range]:
@@ -51,12 +53,13 @@ def total_by_panels(
     # Small tensors that outlive each table would fragment the heap, so there is only this one.
     totals = rows.new_empty(len(pieces))
     for index, panel in enumerate(pieces):
-        table = backend.class_reduce(rows, groups, phi, reduction, panel)
+        memo = Memo.for_gradient(batch.grad is not None, reduction)
+        table = backend.class_reduce(rows, groups, phi, reduction, panel, memo)
         upstream = weigh(table.values, panel).contiguous()
         totals[index] = (table.values * upstream).sum()
         if batch.grad is not None:
             backend.class_reduce_grad(
-                rows, groups, phi, reduction, panel, table, upstream, batch.grad
+                rows, groups, phi, reduction, panel, table, upstream, batch.grad, memo
             )
     return totals.sum()
 

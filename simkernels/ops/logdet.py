@@ -12,7 +12,7 @@ from simkernels.backends.contract import Backend
 from simkernels.backends.panels import size_buckets
 from simkernels.batch import IGNORED_LABEL, Batch, Floats, Groups, Integers, upload
 from simkernels.ops.autograd import differentiable
-from simkernels.ops.entry import NeedsFloat64
+from simkernels.ops.entry import NeedsFloat64, known_to_fail
 from simkernels.similarity import Kind, Phi, Similarity, check_similarity
 
 MAX_BLOCK_ROWS = 16_384
@@ -77,7 +77,7 @@ def stack_logdets(matrices: Tensor, complaint: Namer) -> Tensor:
         logdets, failed = backend_for(stack).cholesky_logdet(
             stack, MIN_PIVOT[stack.dtype], inverses
         )
-        if failed.numpy(force=True).any():
+        if known_to_fail(failed):
             _raise_for(failed & stack.isfinite().all(dim=(1, 2)), stack.dtype, complaint)
             logdets[failed] = torch.nan
             if inverses is not None:
@@ -118,7 +118,7 @@ def _logdets(
             if not jitter.all():
                 failed |= upload((zeros > 0) & (jitter == 0), rows)
     # Rows that are not finite need no error, since the caller's guard makes the result NaN.
-    if failed.numpy(force=True).any() and rows.isfinite().all():
+    if known_to_fail(failed) and rows.isfinite().all():
         _raise_for(failed, rows.dtype, lambda block: singular(name(block), jitter[block]))
     return logdets
 
