@@ -1,0 +1,148 @@
+"""Views from the variables of a .mat or .npz file."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+from simkernels.batch import Floats
+from simkernels.ciml.loading import masks, variables
+from simkernels.ciml.loading.result import Views, check_some_view, check_whole_rows
+from simkernels.ciml.loading.variables import Ambiguous
+from simkernels.files.arrays import Array, Arrays, describe, is_matrix, read_arrays
+from simkernels.files.columns import numbers_rows
+from simkernels.files.source import listed, naming
+
+_SPLITS = ("train", "val", "test")
+_SPLIT = re.compile(r"[_.]?(?:(train)(?:ing)?|(val)(?:id(?:ation)?)?(?!u)|(test)(?:ing)?)_?", re.I)
+
+
+@dataclass(frozen=True)
+class Variables:
+    """What the user has said about the variables."""
+
+    views: Sequence[str] = ()
+    labels: str | Literal[False] | None = None
+    mask: str | Literal[False] | None = None
+    samples_in: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.samples_in not in (None, "rows", "columns"):
+            raise ValueError(
+                f"samples_in must be 'rows' or 'columns', but got {self.samples_in!r}."
+            )
+
+
+def load(path: Path, given: Variables) -> Views:
+    arrays = read_arrays(path)
+    with naming(path):
+        try:
+            return _stacked([_read_part(part, given) for part in _parts(arrays, given)])
+        except Ambiguous as error:
+            raise ValueError(f"{error} {describe(arrays)}") from None
+
+
+def _parts(arrays: Arrays, given: Variables) -> list[Arrays]:
+    """The training, validation and test parts under common names, or else the file as one part."""
+    parts: dict[str, Arrays] = {split: {} for split in _SPLITS}
+    shared = {}
+    for name, array in arrays.items():
+        if found := _SPLIT.search(name):
+            plain = (name[: found.start()] + name[found.end() :]).strip("_.")
+            parts[_SPLITS[(found.lastindex or 1) - 1]][plain] = array
+        else:
+            shared[name] = array
+    filled = [part for part in parts.values() if any(a.ndim > 1 for a in part.values())]
+    names_a_part = any(_SPLIT.search(name) for name in [*given.views, given.labels or ""])
+    return [arrays] if len(filled) < 2 or names_a_part else [shared | part for part in filled]
+
+
+def _stacked(parts: list[Views]) -> Views:
+    first = parts[0]
+    if len(parts) == 1:
+        return first
+    if len({(*p.view_names, *p.view_sizes, p.labels is None) for p in parts}) > 1:
+        raise Ambiguous(
+            "its training and test parts do not hold the same views and labels. Name the "
+            "variables of one part with views and labels."
+        )
+
+    def joined(vectors: list[Array | None]) -> Array | None:
+        present = [vector for vector in vectors if vector is not None]
+        return np.concatenate(present) if len(present) == len(vectors) else None
+
+    return replace(
+        first,
+        views=[np.vstack(pieces) for pieces in zip(*(part.views for part in parts), strict=True)],
+        labels=joined([part.labels for part in parts]),
+        ids=joined([part.ids for part in parts]),
+    )
+
+
+def _read_part(arrays: Arrays, given: Variables) -> Views:
+    named = [name for wanted in given.views for name in variables.expand(arrays, wanted)]
+    free = {name: array for name, array in arrays.items() if name not in {*named, given.mask}}
+    labels, label_names = variables.find_labels(arrays, free, given.labels)
+    free = {name: array for name, array in free.items() if name not in label_names}
+    mask = masks.find_mask(arrays, free, named, given.mask)
+    free = {name: array for name, array in free.items() if name != mask and name not in named}
+    names = named or variables.find_views(free, labels)
+    turned = _oriented({name: arrays[name] for name in names}, labels, given.samples_in)
+    size = len(turned[0])
+    if mask:
+        views = dict(zip(names, turned, strict=True))
+        others = [name for name, array in free.items() if is_matrix(array) and size in array.shape]
+        family = variables.in_order({*names, *others})
+        present = masks.presence(arrays, mask, views, family, bool(given.mask))
+        for view, here in zip(turned, present.T, strict=True):
+            view[~here] = np.nan
+    for name, view in zip(names, turned, strict=True):
+        _check_view(name, view, labels, vouched=bool(named))
+    check_some_view(turned, lambda sample: f"sample {sample + 1}")
+    return Views(turned, labels, variables.find_ids(free, size), names, [None] * len(names))
+
+
+def _oriented(views: Arrays, labels: Array | None, samples_in: str | None) -> list[Floats]:
+    """Each view with its samples in rows. Only the labels or the other views can tell which."""
+    shapes = [view.shape for view in views.values()]
+    axes = {None: slice(None), "rows": slice(0, 1), "columns": slice(-1, None)}[samples_in]
+    sizes = set.intersection(*(set(shape[axes]) for shape in shapes))
+    if labels is not None:
+        sizes &= {len(labels)}
+    if not sizes:
+        others = "" if labels is None else f" and the {len(labels)} labels"
+        raise Ambiguous(
+            f"the views {listed(views)}{others} differ in their number of samples. Name the "
+            "variables with views and labels."
+        )
+    size = min(sizes)
+    ways = {shape[0] == size for shape in shapes if len(set(shape)) == 2}
+    has_square = (size, size) in shapes
+    if samples_in is None and (len(sizes) > 1 or (has_square and len(ways) != 1)):
+        raise Ambiguous(
+            "the samples could be the rows or the columns of the views. Say which with "
+            "samples_in='rows' or samples_in='columns'."
+        )
+    turn_squares = samples_in == "columns" or ways == {False}
+
+    def turned(view: Array) -> Array:
+        if view.ndim == 1:
+            return view.reshape(size, 1)
+        return view.T if view.shape[0] != size or (turn_squares and view.shape[1] == size) else view
+
+    return [np.array(turned(view), np.float64, order="C") for view in views.values()]
+
+
+def _check_view(name: str, view: Floats, labels: Array | None, vouched: bool) -> None:
+    check_whole_rows(view, lambda row, column: f"sample {row + 1}, feature {column + 1} of {name}")
+    for end, column in () if vouched else (("first", view[:, 0]), ("last", view[:, -1])):
+        is_label = labels is not None and labels.dtype.kind == "i" and (column == labels).all()
+        if is_label or (len(view) >= 20 and numbers_rows(column)):
+            doubt = "equals the labels" if is_label else "numbers the samples"
+            raise Ambiguous(
+                f"the {end} feature of {name} {doubt}. "
+                "Remove it from the file, or if it is a real feature, name the views with views."
+            )

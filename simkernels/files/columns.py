@@ -1,0 +1,214 @@
+"""Which columns of a table are its ids, its labels and its features."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from simkernels.files import names
+from simkernels.files.arrays import is_whole
+from simkernels.files.layout import is_number
+from simkernels.files.source import listed
+from simkernels.files.tables import Table
+
+
+@dataclass(frozen=True)
+class Choices:
+    """What the user has said about the columns."""
+
+    id_column: str | None = None
+    label_column: str | None = None
+    ignore_columns: Sequence[str] = ()
+    feature_columns: Sequence[str] = ()
+    as_options: bool = False  # whether messages name a command's options or a function's arguments
+
+    def titles(self) -> list[str]:
+        given = [self.id_column, self.label_column, *self.ignore_columns, *self.feature_columns]
+        return [title for title in given if title is not None]
+
+    def spell(self, argument: str) -> str:
+        return "--" + argument.replace("_", "-").removesuffix("s") if self.as_options else argument
+
+
+@dataclass(frozen=True)
+class Roles:
+    id: int | None
+    label: int | None
+    rest: list[int]
+    index: int | None  # an unnamed column that only counts the rows
+
+
+def check_titles(tables: Sequence[Table], choices: Choices) -> None:
+    for title in choices.titles():
+        if all(table.find(title) is None for table in tables):
+            raise ValueError(f"there is no column {title!r}. {tables[0].describe()}")
+
+
+def assign_roles(table: Table, choices: Choices) -> Roles:
+    """The id and the label are the columns that the user names, or whose own names say so."""
+    taken = {table.find(title) for title in choices.titles()}
+    free = [column for column in table.columns if column not in taken]
+
+    def choose(argument: str, candidates: list[int]) -> int | None:
+        if (title := getattr(choices, argument)) is not None:
+            return table.find(title)
+        if len(candidates) > 1:
+            raise ValueError(
+                f"the {argument.replace('_', ' ')} could be any of "
+                f"{listed(repr(table.title(c)) for c in candidates)}. "
+                f"Name it with {choices.spell(argument)}."
+            )
+        return candidates[0] if candidates else None
+
+    # An index column says where a row lay in some other table, so nothing is joined on it.
+    indexes = [column for column in free if _is_index(table, column)]
+    free = [column for column in free if column not in indexes]
+    ids = [c for c in free if _is_id(table, c)]
+    best = [c for c in ids if names.words(table.name(c)) == "id"]
+    best = best or [c for c in ids if not _is_unnamed(table, c)] or ids
+    # The report has no option for the id, and seldom a use for it.
+    id_ = choose("id_column", best[:1] if choices.as_options else best)
+    label = choose("label_column", [c for c in free if names.means_label(table.name(c))])
+    unused = {id_, label, *ids, *indexes, *map(table.find, choices.ignore_columns)}
+    return Roles(
+        id_,
+        label,
+        [column for column in table.columns if column not in unused],
+        min(indexes, default=None),
+    )
+
+
+def read_ids(table: Table, column: int | None) -> NDArray[np.str_] | None:
+    if column is None:
+        return None
+    ids = _filled_text(table, column, "an id")
+    repeats = np.flatnonzero(pd.Index(ids).duplicated())
+    if len(repeats):
+        first = int(np.argmax(ids == ids[repeats[0]]))
+        raise ValueError(
+            f"rows {table.row_number(first)} and {table.row_number(repeats[0])} have the same id, "
+            f"{str(ids[first])!r}, in column {table.title(column)!r}."
+        )
+    return ids
+
+
+def read_labels(table: Table, column: int) -> NDArray[Any]:
+    labels = _filled_text(table, column, "a label")
+    distinct, firsts = np.unique(labels, return_index=True)
+    seen: dict[str, int] = {}
+    for label, position in zip(distinct.tolist(), firsts.tolist(), strict=True):
+        # Single letters are exempt: in character recognition, a and A are two classes.
+        other = seen.setdefault(label.casefold() if len(label) > 1 else label, position)
+        if other != position:
+            raise ValueError(
+                f"the labels {str(labels[other])!r} (row {table.row_number(other)}) and {label!r} "
+                f"(row {table.row_number(position)}) differ only in letter case. Spell them alike, "
+                "or if they are two classes, rename one."
+            )
+    return as_classes(labels)
+
+
+def as_classes(labels: NDArray[np.str_]) -> NDArray[Any]:
+    """Integers if every label is a whole number written plainly, and otherwise text as typed."""
+    distinct, codes = np.unique(labels, return_inverse=True)
+    plain = pd.Series(distinct).str.fullmatch(r"(0|-?[1-9][0-9]{0,14})(\.0+(e\+00)?)?")
+    saved_by_numpy = all(is_number(label) and "e+" in label for label in distinct)
+    if plain.all() or (saved_by_numpy and is_whole(distinct.astype(float))):
+        return distinct.astype(float).astype(np.int64)[codes]
+    return labels
+
+
+def read_features(
+    table: Table, roles: Roles, choices: Choices, labels: NDArray[Any] | None
+) -> NDArray[np.float64]:
+    """The numbers in `roles.rest`, refused if a column of them looks like an id or a label."""
+    if not roles.rest:
+        raise ValueError(f"there is no column of features. {table.describe()}")
+    values = table.numbers(roles.rest)
+    present = ~np.isnan(values).all(axis=1)
+    wholes = [is_whole(column[present]) for column in values.T]
+    fractional = np.flatnonzero(np.logical_not(wholes))
+    vouched = set(map(table.find, choices.feature_columns))
+    for place, column in enumerate(roles.rest):
+        if not wholes[place] or column in vouched:
+            continue
+        # Ids and labels are put before or after the measurements, not among them.
+        apart = len(fractional) > 0 and not fractional[0] < place < fractional[-1]
+        known = None if labels is None else labels[present]
+        may_be_id = roles.id is None and (apart or place == 0)
+        doubt = _doubt(table.name(column), values[present, place], known, apart, may_be_id)
+        doubt = "it has no name, like an index" if _is_unnamed(table, column) else doubt
+        if doubt:
+            arguments = ["label_column"] * (labels is None) + ["ignore_columns"]
+            arguments[:0] = ["id_column"] * (roles.id is None and not choices.as_options)
+            raise ValueError(
+                f"column {table.title(column)!r} may not be a feature: {doubt}. Name it with "
+                f"{' or '.join(map(choices.spell, arguments))}, or if it is a feature, with "
+                f"{choices.spell('feature_columns')}."
+            )
+    return values
+
+
+def numbers_rows(values: NDArray[np.float64]) -> bool:
+    """Whether they are consecutive whole numbers, in any order."""
+    return is_whole(values) and bool((np.diff(np.sort(values)) == 1).all())
+
+
+def _doubt(
+    name: str,
+    values: NDArray[np.float64],
+    labels: NDArray[Any] | None,
+    apart: bool,
+    may_be_id: bool,
+) -> str | None:
+    """Why a column of whole numbers looks like an id or a label, if it does."""
+    count, distinct = len(values), len(np.unique(values))
+    if names.hints_at_no_feature(name) and distinct > 1:
+        return "its name suggests an id or a label"
+    if count > 4 and numbers_rows(values):
+        return "it numbers the rows"
+    if distinct == count >= 20 and (may_be_id or (np.diff(values) > 0).all()):
+        return "it has another whole number in each row, as ids do"
+    if not 1 < distinct <= count / 2:
+        return None
+    if labels is None:
+        return "it holds a few whole numbers, as labels do" if apart else None
+    pairs = len(set(zip(values.tolist(), labels.tolist(), strict=True)))
+    repeats_labels = count >= 10 and pairs == distinct == len(np.unique(labels))
+    return "it repeats the labels as numbers" if repeats_labels else None
+
+
+def _is_unnamed(table: Table, column: int) -> bool:
+    """Whether the header passes it over, or has the name that pandas then makes up."""
+    return bool(table.layout.header and re.fullmatch(r"(Unnamed: [\d.]+)?", table.name(column)))
+
+
+def _is_index(table: Table, column: int) -> bool:
+    """Whether it is the row number that pandas or R writes before the table."""
+    cells = table.frame[column].to_numpy()
+    if not (_is_unnamed(table, column) and is_whole(cells)):
+        return False
+    return bool(cells[0] in (0, 1) and (np.diff(cells) == 1).all())
+
+
+def _is_id(table: Table, column: int) -> bool:
+    name, cells = table.name(column), table.frame[column].dropna()
+    if not (names.means_id(name) or _is_unnamed(table, column)):
+        return False
+    if names.words(name) == "id":
+        return True
+    # A refractive index has fractions, and a name that many rows share is a label.
+    has_fractions = cells.dtype.kind == "f" and not is_whole(cells.to_numpy())
+    return not has_fractions and cells.nunique() > len(cells) / 2
+
+
+def _filled_text(table: Table, column: int, what: str) -> NDArray[np.str_]:
+    cells = table.text(column)
+    if (cells == "").any():
+        position = int(np.argmax(cells == ""))
+        raise ValueError(f"{table.cell(position, column)} is empty, but each row needs {what}.")
+    return cells

@@ -1,0 +1,267 @@
+"""`load_views` on small files in each layout that public multi-view data comes in."""
+
+import h5py
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import sparse
+from scipy.io import savemat
+
+from simkernels.ciml.loading import load_views
+
+RANDOM = np.random.default_rng(0)
+A, B = RANDOM.normal(size=(12, 3)), RANDOM.integers(1, 200, (12, 20)).astype(np.uint8)
+Y = np.arange(12) % 3 + 1
+PRESENT = np.ones((12, 2), np.uint8)
+PRESENT[[1, 4], 0] = PRESENT[7, 1] = 0
+
+
+def cell(*arrays):
+    holder = np.empty(len(arrays), object)
+    for place, array in enumerate(arrays):
+        holder[place] = array
+    return holder
+
+
+def assert_views(data, *expected):
+    assert data.view_sizes == [np.shape(view)[1] for view in expected]
+    for view, values in zip(data.views, expected, strict=True):
+        assert view.dtype == np.float64
+        np.testing.assert_allclose(view, values, rtol=1e-12)
+
+
+@pytest.fixture
+def load(tmp_path):
+    def from_variables(variables, **arguments):
+        savemat(tmp_path / "data.mat", variables, oned_as="column")
+        return load_views(tmp_path / "data.mat", **arguments)
+
+    return from_variables
+
+
+LAYOUTS = {
+    "cell": {"X": cell(A, B), "Y": Y.astype(np.uint8)},
+    "cell in columns": {"data": cell(A.T, B.T), "truth": Y.astype(float)},
+    "each its own way": {"fea": cell(A.T, B), "gt": Y[None]},
+    "sparse": {"X": cell(sparse.csc_matrix(A.T), sparse.csc_matrix(B.T * 1.0)), "Y": Y},
+    "loose": {"X10": B.T, "X9": A.T, "gt": Y},
+    "unheard-of names": {"colour": A, "texture": B, "plant": Y, "k": 3},
+    "views named X and Y": {"X": A, "Y": B, "label": Y},
+    "struct": {"set": {"X": cell(A, B), "y": Y}},
+    "labels for each view": {"data": cell(A, B), "truelabel": cell(Y, Y)},
+    "class names too": {"X": cell(A, B), "Y": Y, "classes": cell("a", "bc", "d")},
+    "split": {
+        **{"x1_test": A[9:], "x2_test": B[9:], "gt_test": Y[9:]},
+        **{"x1_train": A[:9], "x2_train": B[:9], "gt_train": Y[:9]},
+    },
+    "split cells": {
+        **{"trainX": cell(A[:8], B[:8]), "testX": cell(A[8:], B[8:])},
+        **{"trainY": Y[:8], "testY": Y[8:]},
+    },
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_mat_file_opens_with_no_arguments(load, layout):
+    data = load(LAYOUTS[layout])
+    assert_views(data, A, B)
+    assert data.labels.tolist() == Y.tolist() and data.labels.dtype == np.int64
+    assert data.ids is None and data.feature_names == [None, None]
+
+
+def test_a_version_7_3_mat_file(tmp_path):
+    path = tmp_path / "data.mat"
+    with h5py.File(path, "w", userblock_size=512) as file:
+        # MATLAB writes in column order, so HDF5 sees every matrix transposed.
+        cells = [file.create_dataset(f"#refs#/{i}", data=x.T).ref for i, x in enumerate((A, B))]
+        file.create_dataset("X", data=[cells], dtype=h5py.ref_dtype)
+        file["X"].attrs["MATLAB_class"] = np.bytes_("cell")
+        file["Y"] = Y[None] * 1.0
+    with path.open("r+b") as file:
+        file.write(b"MATLAB 7.0 MAT-file".ljust(124) + b"\x00\x02IM")
+    data = load_views(path)
+    assert_views(data, A, B)
+    assert data.labels.tolist() == Y.tolist()
+
+
+def test_an_npz_file_with_ids_and_words(tmp_path):
+    words = np.array(["", "oak", "elm", "ash"])[Y]
+    np.savez(tmp_path / "data.npz", b=B, a=A, id=np.arange(12) + 100, tree=words)
+    data = load_views(str(tmp_path / "data.npz"))
+    assert_views(data, A, B)
+    assert (data.view_names, data.ids[0], data.labels.tolist()) == (["a", "b"], "100", list(words))
+
+
+def test_no_labels_one_hot_labels_and_a_view_of_one_feature(load):
+    data = load({"X": cell(A.T, B.T, A[:, :1])})
+    assert_views(data, A, B, A[:, :1])
+    assert data.labels is None
+    assert load({"X1": A, "X2": B, "Y": np.eye(3)[Y - 1]}).labels.tolist() == (Y - 1).tolist()
+
+
+@pytest.mark.parametrize(
+    ("zeroed", "name", "mask", "arguments"),
+    [
+        (True, "W", PRESENT, {}),
+        (True, "W", 1 - PRESENT.T, {}),
+        (False, "ind", PRESENT, {}),
+        (False, "missing", 1 - PRESENT, {}),
+        (False, "W", PRESENT, {"mask": "W"}),
+    ],
+)
+def test_a_mask_becomes_rows_of_nan(load, zeroed, name, mask, arguments):
+    kept = PRESENT if zeroed else np.ones_like(PRESENT)
+    variables = {"V1": A * kept[:, :1], "V2": B * kept[:, 1:], "label": Y, name: mask}
+    a, b = np.where(PRESENT[:, :1], A, np.nan), np.where(PRESENT[:, 1:], B, np.nan)
+    assert_views(load(variables, **arguments), a, b)
+    assert_views(load(variables, views=["V2", "V1"], **arguments), b, a)
+
+
+SQUARE = RANDOM.normal(size=(12, 12))
+LEAKY = np.column_stack([A, Y])
+
+
+@pytest.mark.parametrize(
+    ("variables", "argument", "value", "views"),
+    [
+        ({"X": cell(A.T, 2 * A.T)}, "samples_in", "columns", [A, 2 * A]),
+        ({"X": cell(SQUARE, -SQUARE), "Y": Y}, "samples_in", "columns", [SQUARE.T, -SQUARE.T]),
+        ({"X": cell(A, B), "Z": cell(B, A), "Y": Y}, "views", "Z", [B, A]),
+        ({"X": cell(A, B), "extra": A, "Y": Y}, "views", "X", [A, B]),
+        ({"X": cell(A, B), "coarse": Y % 2, "fine": Y}, "labels", "fine", [A, B]),
+        ({"X": cell(A, B), "fold": Y}, "labels", False, [A, B]),
+        ({"a": A, "b": B, "W": SQUARE + SQUARE.T, "Y": Y}, "views", ["a", "b"], [A, B]),
+        ({"a": A, "b": B, "code": np.eye(3)[Y - 1]}, "labels", "code", [A, B]),
+        ({"a": A, "b": B, "weight": A[:, 0], "Y": Y}, "views", ["a", "b"], [A, B]),
+        ({"X": cell(A, B), "W": PRESENT, "Y": Y}, "mask", "W", None),
+        ({"X": cell(LEAKY, B), "Y": Y}, "views", "X", [LEAKY, B]),
+    ],
+)
+def test_an_ambiguous_file_lists_its_variables_and_names_the_argument(
+    load, variables, argument, value, views
+):
+    with pytest.raises(ValueError, match=rf"data\.mat: .*{argument}.*The file has: .*\[\d+, \d+\]"):
+        load(variables)
+    settled = load(variables, **{argument: value})
+    if views:
+        assert_views(settled, *views)
+
+
+@pytest.mark.parametrize(
+    ("variables", "cause"),
+    [
+        ({"X": cell(A, B), "Y": Y[:-1]}, "11 labels"),
+        ({"X1": A, "X2": B[:-1], "Y": Y}, "number of samples"),
+        ({"X": cell(np.where(A[4, 1] == A, np.nan, A), B), "Y": Y}, "sample 5, feature 2"),
+        ({"X": cell(A, B), "Y": np.where(Y == 2, np.nan, Y)}, "one class for each sample"),
+        ({"X": cell(A, B, Y)}, "labels"),
+        ({"X": np.ones((2, 12, 3)), "Y": Y}, "matrix"),
+        (
+            {"a_train": A, "a_test": A, "b_train": B, "b_test": B, "Y_train": Y},
+            "same views and labels",
+        ),
+    ],
+)
+def test_a_bad_mat_file_names_its_cause(load, variables, cause):
+    with pytest.raises(ValueError, match=cause):
+        load(variables)
+
+
+COLOUR = "id,species,r,g\n007,oak,0.5,1.5\n7,elm,2.5,3.5\nNA,oak,4.5,5.5\n"
+TEXTURE = "Leaves\n\nID;rough;Species\nx9;0,25;ash\nNA;0,75;oak\n007;1,25;oak\n"
+
+
+@pytest.fixture
+def join(tmp_path):
+    def from_texts(*texts, **arguments):
+        paths = [tmp_path / f"{name}.csv" for name in ("colour", "texture", "third")[: len(texts)]]
+        for path, text in zip(paths, texts, strict=True):
+            path.write_text(text, encoding="utf-8")
+        return load_views(paths, **arguments)
+
+    return from_texts
+
+
+@pytest.mark.parametrize("arguments", [{}, {"id_column": "id", "label_column": "species"}])
+def test_csv_files_are_joined_on_their_ids_as_text(join, arguments):
+    data = join(COLOUR, TEXTURE, **arguments)
+    nan = np.nan
+    assert_views(
+        data, [[0.5, 1.5], [2.5, 3.5], [4.5, 5.5], [nan, nan]], [[1.25], [nan], [0.75], [0.25]]
+    )
+    assert data.ids.tolist() == ["007", "7", "NA", "x9"]
+    assert data.labels.tolist() == ["oak", "elm", "oak", "ash"]
+    assert (data.view_names, data.feature_names) == (["colour", "texture"], [["r", "g"], ["rough"]])
+
+
+def test_labels_in_a_file_of_their_own_and_an_empty_row_of_features(join):
+    data = join("id,x,y\na,,\nb,1.5,2.5\n", "id,label\nc,5\nb,4\na,3\n", "id,z\nb,0.5\na,9.5\n")
+    assert_views(data, [[np.nan, np.nan], [1.5, 2.5]], [[9.5], [0.5]])
+    assert data.labels.tolist() == [3, 4]
+
+
+def test_remarks_and_a_label_column_yet_to_be_filled_are_passed_over(join):
+    data = join("id,label,x,Notes\na,,0.5,torn\nb,,1.5,\n")
+    assert_views(data, [[0.5], [1.5]])
+    assert data.labels is None
+
+
+def test_without_ids_rows_are_matched_by_position(join):
+    data = join("0.5,1.5\n2.5,3.5\n", ",a\n0,4.5\n1,5.5\n")
+    assert_views(data, [[0.5, 1.5], [2.5, 3.5]], [[4.5], [5.5]])
+    assert (data.ids, data.labels, data.feature_names) == (None, None, [None, ["a"]])
+
+
+def test_a_saved_index_that_is_out_of_order_is_the_id(join):
+    assert_views(join(pd.DataFrame(A).to_csv(), pd.DataFrame(B)[::-1].to_csv()), A, B)
+
+
+def measurements(**extra):
+    return pd.DataFrame(np.vstack([A, A + 1]), columns=["a", "b", "c"]).assign(**extra)
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        measurements(digit=np.arange(24) % 3),
+        measurements(n=np.arange(24)),
+        measurements(patient=np.arange(24)[::-1] * 7),
+        measurements(label=["x", "y"] * 12, code=[0, 1] * 12),
+    ],
+    ids=lambda table: table.columns[-1],
+)
+def test_an_id_or_a_label_is_not_taken_as_a_feature(join, table):
+    name, text = table.columns[-1], table.to_csv(index=False)
+    with pytest.raises(ValueError, match=f"colour.csv: column '{name}' may not be a feature"):
+        join(text)
+    assert join(text, ignore_columns=name).view_sizes == [3]
+    assert join(text, feature_columns=name).view_sizes == [4]
+
+
+@pytest.mark.parametrize(
+    ("texture", "cause"),
+    [
+        ("id,t\n7,0.5\nNA,0.5\n7,0.5\n", "rows 2 and 4 have the same id, '7'"),
+        ("id,species,t\nNA,oak,0.5\n7,ash,0.5\n", "'ash' in row 3 of .*'elm' in row 3 of .*colour"),
+        ("id,t,u\n7,0.5,0.5\n\nNA,0.5,\n", "row 4, column 'u' .* partly empty"),
+        ("id,t\n7,0.5\n,0.5\nNA,0.5\n", "row 3, column 'id' is empty"),
+        ("id,t\n7,0.5\nnew,0.5\n", "row 3 of .* has no label"),
+        ("id,t\n7,0.5\nna,0.5\n", "spelt 'NA'"),
+        ("t,u\n0.5,0.5\n1.5,0.5\n2.5,0.5\n", "no id column"),
+        ("id,t\np,0.5\nq,0.5\n", "none of its ids"),
+        ("id,t,shade\n7,0.5,red\nNA,0.5,red\n", "'shade' holds no numbers"),
+    ],
+)
+def test_a_bad_csv_file_is_refused_with_its_name_and_row(join, texture, cause):
+    with pytest.raises(ValueError, match=cause) as error:
+        join(COLOUR, texture)
+    assert "texture.csv" in str(error.value) or cause == "none of its ids"
+
+
+def test_arguments_for_the_other_kind_of_file_are_refused(join, load):
+    with pytest.raises(ValueError, match="label_column"):
+        join(COLOUR, labels="species")
+    with pytest.raises(ValueError, match="for CSV"):
+        load(LAYOUTS["cell"], label_column="Y")
+    with pytest.raises(ValueError, match="no column 'kind'"):
+        join(COLOUR, label_column="kind")
