@@ -1,0 +1,79 @@
+"""`simkernels report`."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Option
+
+
+def run(
+    file: Annotated[Path, typer.Argument(help="Embeddings: a CSV, .npz, .npy or .mat file.")],
+    labels: Annotated[Path | None, Option(help="A file of labels, if FILE has none.")] = None,
+    label_column: Annotated[str | None, Option(help="The column or array of labels.")] = None,
+    variable: Annotated[str | None, Option(help="The array of embeddings.")] = None,
+    ignore_column: Annotated[list[str] | None, Option(help="A column to leave out.")] = None,
+    feature_column: Annotated[
+        list[str] | None, Option(help="A column that is a feature, though it looks like an id.")
+    ] = None,
+    normalize: Annotated[bool, Option(help="Scale each row to unit length first.")] = False,
+    tau: Annotated[float | None, Option(help="By default, the typical class's spread.")] = None,
+    top: Annotated[int, Option(min=1, help="How many classes and pairs to list.")] = 20,
+    json: Annotated[
+        Path | None, Option(help="Save every figure here; - prints them in place of the tables.")
+    ] = None,
+    output: Annotated[
+        Path | None, Option(help="Where to save the picture.", show_default="NAME.report.png")
+    ] = None,
+    picture: Annotated[bool, Option(help="Whether to save the picture.")] = True,
+) -> None:
+    """Find the loose, collapsed, rare and crowded classes, and the pairs that overlap."""
+    from rich.console import Console
+
+    from simkernels import checks
+    from simkernels.analysis import geometry_report
+    from simkernels.cli.report import drawing, tables
+    from simkernels.files.atomic import replacing
+    from simkernels.files.columns import Choices
+    from simkernels.files.embeddings import read_embeddings
+    from simkernels.files.source import naming
+
+    json_to_terminal = str(json) == "-"
+    json = None if json_to_terminal else json
+    output = (output or Path(f"{file.stem}.report.png")) if picture else None
+    _check_distinct([file, labels], [json, output])
+    tau = None if tau is None else checks.positive("--tau", tau)
+    choices = Choices(None, label_column, ignore_column or (), feature_column or (), True)
+    # Opened first, so that a bad path fails before the work, and neither is replaced alone.
+    with ExitStack() as stack:
+        json_draft = json and stack.enter_context(replacing(json))
+        picture_draft = output and stack.enter_context(replacing(output))
+        picture_format = drawing.format_of(output) if output else ""
+        data = read_embeddings(file, labels, variable, choices)
+        with naming(file):
+            report = geometry_report(data.embeddings, data.labels, tau=tau, normalize=normalize)
+        notes = [data.origin]
+        if json_draft:
+            json_draft.write_text(report.to_json() + "\n", encoding="utf-8")
+            notes.append(f"Saved every figure to {json}")
+        if picture_draft:
+            caveats = drawing.save(report, picture_draft, picture_format)
+            notes += [f"Saved the picture to {output}", *caveats]
+    console = Console(highlight=False, markup=False, emoji=False, stderr=json_to_terminal)
+    if json_to_terminal:
+        typer.echo(report.to_json())
+    else:
+        tables.show(report, top, console)
+    for note in notes:
+        console.print(tables.printable(note, console.encoding), soft_wrap=True)
+
+
+def _check_distinct(inputs: list[Path | None], outputs: list[Path | None]) -> None:
+    used = {path.resolve() for path in inputs if path}
+    for path in filter(None, outputs):
+        if path.resolve() in used:
+            raise ValueError(f"{path}: an output needs a file of its own, and this one is in use.")
+        used.add(path.resolve())
