@@ -29,27 +29,38 @@ class Configured:
         arguments = ", ".join([f"{name}={getattr(self, name)!r}" for name in self.settings])
         return f"{type(self).__name__}({arguments})"
 
-    def describe(self) -> str:
-        """The class and the settings as text for `rebuild`. torch.compile can trace this."""
-        text = f"('{self._full_name}',"
+    def describe(self) -> tuple[str, list[float]]:
+        """The arguments of `rebuild`: the class and settings as text, and the floats apart.
+
+        torch.compile traces this. It makes a float that has changed symbolic, with no text.
+        """
+        text, numbers = f"('{self._full_name}',", []
         for name in self.settings:
             value = getattr(self, name)
-            text += (value.describe() if isinstance(value, Configured) else f"{value!r}") + ","
-        return text + ")"
+            if isinstance(value, Configured):
+                part, its_numbers = value.describe()
+            elif isinstance(value, float):
+                part, its_numbers = "...", [value]
+            else:
+                part, its_numbers = f"{value!r}", []
+            text += part + ","
+            numbers += its_numbers
+        return text + ")", numbers
 
 
 @functools.lru_cache(maxsize=256)
-def rebuild(description: str) -> Any:
+def rebuild(text: str, *numbers: float) -> Any:
     """An object with the described class and settings, and no other state."""
+    remaining = iter(numbers)
 
     def build(node: Any) -> Any:
         if not isinstance(node, tuple):
-            return node
+            return next(remaining) if node is ... else node
         built = object.__new__(_CLASSES[node[0]])
         vars(built).update(zip(built.settings, map(build, node[1:]), strict=True))
         return built
 
-    return build(ast.literal_eval(description))
+    return build(ast.literal_eval(text))
 
 
 class Value(Configured):

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from simkernels.settings import Configured
+
 
 class SentenceTransformerLoss(nn.Module):
     """Any of our losses, for `SentenceTransformerTrainer`.
@@ -16,6 +18,8 @@ class SentenceTransformerLoss(nn.Module):
 
     def __init__(self, model: nn.Module, loss: nn.Module) -> None:
         super().__init__()
+        if isinstance(model, Configured):
+            raise TypeError(f"The model comes first and the loss second, but model is {model!r}.")
         if not isinstance(loss, nn.Module):
             raise TypeError(f"loss must be a module such as sk.GraphCutLoss(), but got {loss!r}.")
         self.model = model  # the trainer replaces this with its distributed or compiled wrapper

@@ -8,9 +8,10 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from simkernels import checks
-from simkernels.batch import Labels, sample_labels
+from simkernels.batch import Integers, Labels, sample_labels
 from simkernels.losses.base import Loss, refuse_selections
-from simkernels.ops.compiled import as_one_op, outside_graph
+from simkernels.ops.autograd import differentiable
+from simkernels.ops.compiled import as_one_op, outside_graph, working_dtype
 from simkernels.settings import Configured
 
 
@@ -30,8 +31,9 @@ class _Header(NamedTuple):
     samples: int = 0
     views: int = 0  # 0 for [N, d]
     width: int = 0
-    dtype: int = 0
+    dtype: int = 0  # of the working rows
     has_labels: int = 0
+    on_cpu: int = 0
 
     @property
     def sample_shape(self) -> tuple[int, ...]:
@@ -71,9 +73,14 @@ class DistributedLoss(Configured, nn.Module):
             refuse_selections(*selections)
             return self.loss(embeddings, labels)
         is_plain = all(selection is None for selection in selections)
-        if torch.compiler.is_compiling() and isinstance(self.loss, Loss) and is_plain:
+        # The op goes round the inner loss's forward, so that must be the usual one.
+        if torch.compiler.is_compiling() and is_plain and self._inner_forward is Loss.forward:
             return as_one_op(self, embeddings, labels)
         return self.loss(*_join(embeddings, labels, selections))
+
+    @property
+    def _inner_forward(self) -> object:
+        return getattr(type(self.loss), "forward", None)
 
     def run_eagerly(self, embeddings: Tensor, labels: Labels | None) -> Tensor:
         assert isinstance(self.loss, Loss)
@@ -85,20 +92,10 @@ def _join(
     embeddings: Tensor, labels: Labels | None, selections: tuple[Any, ...]
 ) -> tuple[Tensor, Tensor | None]:
     """All ranks' samples and labels. Only this rank's samples are attached to the graph."""
-    # Small messages stay on the host where the backend can send them from there.
-    on_host = "cpu" in dist.get_backend_config()
-    messenger = torch.device("cpu") if on_host else torch.accelerator.current_accelerator()
+    messenger = _messenger(embeddings)
     try:
         refuse_selections(*selections)
-        shape = checks.embeddings(embeddings).shape
-        # An empty rank takes its layout from the others, so it may leave the labels out.
-        ids = sample_labels(shape, labels if shape[0] or labels is not None else [])
-        views, dtype = (
-            shape[1] if len(shape) == 3 else 0,
-            checks.FLOAT_DTYPES.index(embeddings.dtype),
-        )
-        samples = shape[0] if embeddings.numel() else 0
-        header = _Header(1, samples, views, shape[-1], dtype, labels is not None)
+        header, ids = _inspect(embeddings, labels)
     except Exception:
         _exchange(_Header(), messenger)  # the others are waiting for it
         raise
@@ -107,24 +104,53 @@ def _join(
     if common is None:
         return embeddings, torch.from_numpy(ids)
 
-    own = embeddings.view_as(embeddings)
-    if not samples:
-        own = own.reshape(0, *common.sample_shape).to(checks.FLOAT_DTYPES[common.dtype])
-    if own.requires_grad:
-        world_size = len(headers)
-        own.register_hook(lambda grad: grad * world_size)
     counts = [header.samples for header in headers]
-    parts = _gather_uneven(own.detach(), counts)
-    parts[dist.get_rank()] = own
+    # Half precision is widened first, so that its gradient is rounded once, after the scaling.
+    own = embeddings.reshape(header.samples, *common.sample_shape)
+    joined = _join_rows(own.to(checks.FLOAT_DTYPES[common.dtype]), counts)
     if not common.has_labels:
-        return torch.cat(parts), None
-    own_labels = torch.tensor(ids[:samples], device=messenger)
-    return torch.cat(parts), torch.cat(_gather_uneven(own_labels, counts))
+        return joined, None
+    return joined, _gather_uneven(torch.tensor(ids[: header.samples], device=messenger), counts)
+
+
+def _messenger(embeddings: object) -> torch.device | None:
+    """The device for small messages: the host, where the backend can send them from there."""
+    if "cpu" in dist.get_backend_config():
+        return torch.device("cpu")
+    if isinstance(embeddings, Tensor) and not embeddings.is_cpu:
+        return embeddings.device
+    return torch.accelerator.current_accelerator()
+
+
+def _inspect(embeddings: Tensor, labels: Labels | None) -> tuple[_Header, Integers]:
+    shape = checks.embeddings(embeddings).shape
+    # An empty rank takes its layout from the others, so it may leave the labels out.
+    ids = sample_labels(shape, labels if shape[0] or labels is not None else [])
+    header = _Header(
+        is_valid=True,
+        samples=shape[0] if embeddings.numel() else 0,
+        views=shape[1] if len(shape) == 3 else 0,
+        width=shape[-1],
+        dtype=checks.FLOAT_DTYPES.index(working_dtype(embeddings)),
+        has_labels=labels is not None,
+        on_cpu=embeddings.is_cpu,
+    )
+    return header, ids
+
+
+def _join_rows(own: Tensor, counts: list[int]) -> Tensor:
+    start = sum(counts[: dist.get_rank()])
+    mine = slice(start, start + len(own))
+
+    def pullback(upstream: Tensor) -> tuple[Tensor]:
+        return (upstream[mine] * len(counts),)
+
+    return differentiable(lambda _, own: (_gather_uneven(own, counts), pullback, ()), own)
 
 
 def _exchange(header: _Header, device: torch.device | None) -> list[_Header]:
     own = torch.tensor([header], dtype=torch.int64, device=device)
-    everyone = torch.cat(_gather_uneven(own, [1] * dist.get_world_size()))
+    everyone = _gather_uneven(own, [1] * dist.get_world_size())
     return [_Header(*row) for row in everyone.tolist()]
 
 
@@ -132,6 +158,12 @@ def _common_layout(headers: list[_Header]) -> _Header | None:
     """The header of a rank with samples, once all such ranks are seen to agree with it."""
     if invalid := [rank for rank, header in enumerate(headers) if not header.is_valid]:
         raise ValueError(f"rank {invalid[0]} got bad input, and its own error gives the cause.")
+    on_cpu = [rank for rank, header in enumerate(headers) if header.on_cpu]
+    if 0 < len(on_cpu) < len(headers):
+        raise ValueError(
+            f"embeddings must be on the CPU on all ranks or on none, but only ranks {on_cpu} have "
+            "them there."
+        )
     filled = [(rank, header) for rank, header in enumerate(headers) if header.samples]
     for rank, header in filled[1:]:
         if header.layout() != filled[0][1].layout():
@@ -142,9 +174,9 @@ def _common_layout(headers: list[_Header]) -> _Header | None:
     return filled[0][1] if filled else None
 
 
-def _gather_uneven(own: Tensor, counts: list[int]) -> list[Tensor]:
+def _gather_uneven(own: Tensor, counts: list[int]) -> Tensor:
     padded = own.new_zeros(max(counts), *own.shape[1:])
     padded[: len(own)] = own
     received = own.new_empty(len(counts), *padded.shape)
     dist.all_gather(list(received), padded)
-    return [part[:count] for part, count in zip(received, counts, strict=True)]
+    return torch.cat([part[:count] for part, count in zip(received, counts, strict=True)])

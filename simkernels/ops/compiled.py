@@ -6,8 +6,9 @@ groups, and returns the value with its gradient, and new labels change nothing i
 
 import functools
 from collections.abc import Callable
-from typing import Any, ParamSpec, Protocol, TypeVar
+from typing import Any, NoReturn, ParamSpec, Protocol, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,18 +19,40 @@ from simkernels.settings import rebuild
 _P = ParamSpec("_P")
 _R = TypeVar("_R")
 
+_NOT_IN_ONE_GRAPH = (
+    "simkernels runs this call outside the graph. Only its scalar losses and measures, with the "
+    "labels as a tensor, an array or a flat list of numbers, compile with fullgraph=True."
+)
+
 
 class Scalar(Protocol):
-    def describe(self) -> str: ...
+    def describe(self) -> tuple[str, list[float]]: ...
 
     def run_eagerly(self, embeddings: Tensor, labels: Labels | None) -> Tensor: ...
 
 
 def as_one_op(scalar: Scalar, embeddings: Tensor, labels: Labels | None) -> Tensor:
+    if isinstance(labels, np.ndarray):
+        labels = torch.as_tensor(labels, device="cpu")
+    elif isinstance(labels, list | tuple):
+        labels = _listed_labels(labels)
+    if not (isinstance(embeddings, Tensor) and (labels is None or isinstance(labels, Tensor))):
+        return _run_outside_graph(scalar, embeddings, labels)
+    text, numbers = scalar.describe()
+    # As products with a tensor, settings that follow a schedule cause no further recompile.
+    one = torch.ones((), dtype=torch.float64, device="cpu")
     wants_grad = torch.is_grad_enabled() and embeddings.requires_grad
-    label_tensor = None if labels is None else torch.as_tensor(labels).detach()
-    value: Tensor = scalar_op(embeddings, label_tensor, scalar.describe(), wants_grad)[0]
+    value: Tensor = scalar_op(embeddings, labels, text, [one * n for n in numbers], wants_grad)[0]
     return value
+
+
+def _listed_labels(labels: Any) -> Any:
+    """A tensor that holds the labels exactly, or else the labels as they came."""
+    if all(isinstance(label, int) for label in labels):
+        return torch.tensor(labels, dtype=torch.int64, device="cpu")
+    if all(isinstance(label, int | float) for label in labels):
+        return torch.tensor(labels, dtype=torch.float64, device="cpu")
+    return labels
 
 
 def outside_graph(function: Callable[_P, _R]) -> Callable[_P, _R]:
@@ -38,27 +61,37 @@ def outside_graph(function: Callable[_P, _R]) -> Callable[_P, _R]:
     Applying torch.compiler.disable at import would load the compiler for every user.
     """
 
-    @functools.wraps(function)
     def call(*args: _P.args, **kwargs: _P.kwargs) -> _R:
-        run = torch.compiler.disable(function) if torch.compiler.is_compiling() else function
-        return run(*args, **kwargs)
+        if not torch.compiler.is_compiling():
+            return function(*args, **kwargs)
+        torch._dynamo.graph_break(msg=_NOT_IN_ONE_GRAPH)
+        result: _R = torch.compiler.disable(function)(*args, **kwargs)
+        return result
 
-    return call
+    # The compiler counts recompiles by code object, so the wrapped functions must not share one.
+    call.__code__ = call.__code__.replace(co_name=function.__name__)
+    return functools.wraps(function)(call)
 
 
-def _working_dtype(embeddings: Tensor) -> torch.dtype:
-    return torch.promote_types(embeddings.dtype, torch.float32)
+@outside_graph
+def _run_outside_graph(scalar: Scalar, embeddings: Tensor, labels: Labels | None) -> Tensor:
+    return scalar.run_eagerly(embeddings, labels)
+
+
+def working_dtype(embeddings: Tensor) -> torch.dtype:
+    return torch.float64 if embeddings.dtype == torch.float64 else torch.float32
 
 
 # It reads the labels on the host, which a CUDA graph cannot record.
 @torch.library.custom_op("simkernels::scalar", mutates_args=(), tags=[torch.Tag.cudagraph_unsafe])
 def scalar_op(
-    embeddings: Tensor, labels: Tensor | None, description: str, wants_grad: bool
+    embeddings: Tensor, labels: Tensor | None, text: str, numbers: list[Tensor], wants_grad: bool
 ) -> tuple[Tensor, Tensor]:
     """The described scalar and its gradient, which stays unrounded until it has been scaled."""
-    scalar: Scalar = rebuild(description)
+    scalar: Scalar = rebuild(text, *(number.item() for number in numbers))
+    dtype = working_dtype(embeddings)
     if not wants_grad:
-        value = scalar.run_eagerly(embeddings.detach(), labels)
+        value = scalar.run_eagerly(embeddings.detach(), labels).to(dtype)
         return value, value.new_empty(0)
     # An op's body runs below autograd, but the closed forms inside this one need it.
     keys, guard = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
@@ -67,30 +100,51 @@ def scalar_op(
         guard(keys.ADInplaceOrView, False),
         torch.enable_grad(),
     ):
-        leaf = embeddings.detach().to(_working_dtype(embeddings)).requires_grad_()
+        leaf = embeddings.detach().to(torch.promote_types(embeddings.dtype, dtype)).requires_grad_()
         value = scalar.run_eagerly(leaf, labels)
         (grad,) = torch.autograd.grad(value, leaf)
-    return value.detach(), grad.contiguous()
+    return value.detach().to(dtype), grad.contiguous()
 
 
 @scalar_op.register_fake
-def _shapes(
-    embeddings: Tensor, labels: Tensor | None, description: str, wants_grad: bool
+def _scalar_shapes(
+    embeddings: Tensor, labels: Tensor | None, text: str, numbers: list[Tensor], wants_grad: bool
 ) -> tuple[Tensor, Tensor]:
-    value = embeddings.new_empty((), dtype=_working_dtype(embeddings))
+    value = embeddings.new_empty((), dtype=working_dtype(embeddings))
     return value, value.new_empty(embeddings.shape if wants_grad else 0)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.mark_non_differentiable(output[1])
     ctx.set_materialize_grads(False)
-    ctx.save_for_backward(output[1])
-    ctx.dtype = inputs[0].dtype
+    ctx.save_for_backward(output[1], inputs[0])
+    ctx.number_count = len(inputs[3])
 
 
-def _backward(ctx: Any, upstream: Tensor, of_gradient: Tensor | None) -> tuple[Tensor | None, ...]:
-    if of_gradient is not None:
-        raise RuntimeError(NO_SECOND_DERIVATIVE)
-    return (ctx.saved_tensors[0] * upstream).to(ctx.dtype), None, None, None
+def _backward(ctx: Any, upstream: Tensor, _: None) -> tuple[Any, ...]:
+    return scale_op(upstream, *ctx.saved_tensors), None, None, [None] * ctx.number_count, None
 
 
 scalar_op.register_autograd(_backward, setup_context=_save)
+
+
+@torch.library.custom_op("simkernels::scale", mutates_args=())
+def scale_op(upstream: Tensor, grad: Tensor, embeddings: Tensor) -> Tensor:
+    """The scalar's backward pass.
+
+    It is an op so that the compiler cannot drop `embeddings`. A compiled backward pass that reads
+    nothing with a gradient passes for a constant, and a second derivative is then silently wrong.
+    """
+    return (grad * upstream).to(embeddings.dtype)
+
+
+@scale_op.register_fake
+def _scale_shape(upstream: Tensor, grad: Tensor, embeddings: Tensor) -> Tensor:
+    return torch.empty_like(grad, dtype=embeddings.dtype)
+
+
+def _refuse(ctx: Any, upstream: Tensor) -> NoReturn:
+    raise RuntimeError(NO_SECOND_DERIVATIVE)
+
+
+scale_op.register_autograd(_refuse)

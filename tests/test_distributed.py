@@ -1,0 +1,280 @@
+"""DistributedLoss on real processes, held against the formula on the ranks' rows joined."""
+
+from dataclasses import replace
+
+import calls
+import literal
+import pytest
+import torch
+from accuracy import Expected, assert_close, assert_matches_formula, value_and_gradient
+from batches import draw, randn
+from calls import LOSSES, each
+from ranks import World
+from torch import nn
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.nn.parallel import DistributedDataParallel
+
+import simkernels as sk
+
+CALL = calls.supcon()
+each_mode = pytest.mark.parametrize("mode", ["eager", "fullgraph"])
+
+
+@pytest.fixture(scope="module", params=[1, 2, 3], ids="world{}".format)
+def world(request, tmp_path_factory):
+    world = World(request.param, tmp_path_factory.mktemp("world") / "store")
+    yield world
+    world.close()
+
+
+# What the ranks run
+
+
+def prepared(function, mode: str):
+    if mode == "eager":
+        return function
+    torch.compiler.reset()
+    return torch.compile(function, backend="aot_eager", fullgraph=mode == "fullgraph")
+
+
+def rank_value(loss, mode, *arguments):
+    return prepared(sk.DistributedLoss(loss), mode)(*arguments).detach()
+
+
+def rank_gradient(loss, mode, z, labels):
+    return value_and_gradient(prepared(sk.DistributedLoss(loss), mode), z, labels)
+
+
+def encoder() -> nn.Module:
+    torch.manual_seed(0)
+    return nn.Sequential(nn.Linear(5, 8), nn.Tanh(), nn.Linear(8, 4)).double()
+
+
+def trained(model, loss, x, labels):
+    """The parameters after two steps."""
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    for _ in range(2):
+        optimizer.zero_grad()
+        loss(model(x), labels).backward()
+        optimizer.step()
+    return nn.utils.parameters_to_vector(model.parameters()).detach()
+
+
+def rank_training(loss, mode, x, labels):
+    model = DistributedDataParallel(encoder())
+    return trained(model, prepared(sk.DistributedLoss(loss), mode), x, labels)
+
+
+def rank_graph_count(z, labellings):
+    counter = CompileCounterWithBackend("aot_eager")
+    torch.compiler.reset()
+    run = torch.compile(sk.DistributedLoss(CALL.run), backend=counter, fullgraph=True)
+    for labels in labellings:
+        value_and_gradient(run, z, labels)
+    return counter.frame_count
+
+
+def rank_second_derivative(z, labels):
+    value = sk.DistributedLoss(PlainTorchLoss())(z.requires_grad_() + z**3, labels)
+    (gradient,) = torch.autograd.grad(value, z, create_graph=True)
+    gradient.sum().backward()
+
+
+class PlainTorchLoss(nn.Module):
+    def forward(self, z, labels):
+        return literal.supcon_loss(z, labels)
+
+
+class DoubledLoss(sk.SupConLoss):
+    def forward(self, z, labels):
+        return 2 * super().forward(z, labels)
+
+
+# What the tests expect
+
+
+def shares(world, z, labels, empty: int | None = None) -> list[tuple]:
+    """Each rank's rows and labels, in uneven shares."""
+    sizes = [0 if rank == empty else 2 + 3 * rank for rank in range(world.size)]
+    sizes[-1 if empty == 0 else 0] += len(z) - sum(sizes)
+    parts = [None] * world.size if labels is None else labels.split(sizes)
+    return [(rows.clone(), own) for rows, own in zip(z.split(sizes), parts, strict=True)]
+
+
+def check(world, call, mode, parts, z, labels) -> None:
+    """Every rank has the formula's value, and its rows' gradient times the world size."""
+    results = world.run(rank_gradient, [(call.run, mode, *part) for part in parts])
+    expected = Expected.of(call, z, labels)
+    filled = [result for result in results if len(result[1])]
+    for value, _ in results:
+        expected.check_value(value)
+    assert all(torch.equal(value, filled[0][0]) for value, _ in filled)
+    gradient = torch.cat([gradient for _, gradient in filled])
+    assert gradient.dtype == z.dtype
+    size = world.size * expected.gradient_size
+    scaled = replace(expected, gradient=world.size * expected.gradient, gradient_size=size)
+    scaled.check_gradient(gradient.view_as(z))
+
+
+def needs_company(world) -> None:
+    if world.size == 1:
+        pytest.skip("takes two ranks")
+
+
+@each(LOSSES)
+def test_with_no_process_group_it_is_the_bare_loss(call):
+    assert_matches_formula(replace(call, run=sk.DistributedLoss(call.run)), *draw(call))
+
+
+@each(LOSSES)
+def test_uneven_ranks_get_the_loss_of_all_rows(world, call):
+    batch = draw(call)
+    check(world, call, "eager", shares(world, *batch), *batch)
+
+
+@pytest.mark.parametrize(
+    ("call", "mode"), [*((call, "eager") for call in LOSSES), (CALL, "fullgraph")], ids=str
+)
+def test_ddp_takes_the_steps_of_one_process(world, call, mode):
+    x, labels = draw(call, dtype=torch.float64)
+    want = trained(encoder(), call.formula, x, labels)
+    parts = shares(world, x, labels, empty=1 if world.size == 3 else None)
+    for got in world.run(rank_training, [(call.run, mode, *part) for part in parts]):
+        assert_close(got, want, 1e-10)
+
+
+@each_mode
+def test_an_empty_rank_needs_no_labels_and_no_particular_layout(world, mode):
+    needs_company(world)
+    batch = draw(CALL, dtype=torch.float64)
+    parts = shares(world, *batch, empty=0)
+    parts[0] = torch.empty(0, 1), None
+    check(world, CALL, mode, parts, *batch)
+
+
+def test_all_ranks_may_be_empty(world):
+    for value, gradient in world.run(
+        rank_gradient, [(CALL.run, "eager", torch.empty(0, 5), [])] * world.size
+    ):
+        assert value == 0
+        assert gradient.shape == (0, 5)
+
+
+@each_mode
+def test_without_labels_samples_on_different_ranks_are_different_classes(world, mode):
+    z = randn(20, 2, 5)
+    labels = torch.arange(20).repeat_interleave(2)
+    check(world, CALL, mode, shares(world, z, None), z.flatten(0, 1), labels)
+
+
+def test_ignored_rows_are_dropped_even_if_they_fill_a_rank(world):
+    z, labels = draw(CALL)
+    labels[-9:] = -100
+    z[-1] = torch.nan
+    parts = [(rows, own.tolist()) for rows, own in shares(world, z, labels)]
+    check(world, CALL, "eager", parts, z, labels)
+
+
+@each_mode
+def test_a_bfloat16_gradient_is_rounded_once(world, mode):
+    z, labels = draw(CALL, dtype=torch.bfloat16)
+    parts = shares(world, z, labels)
+    check(world, CALL, mode, parts, z, labels)
+    narrow = world.run(rank_gradient, [(CALL.run, "eager", *part) for part in parts])
+    wide = world.run(rank_gradient, [(CALL.run, "eager", z.float(), own) for z, own in parts])
+    for (_, got), (_, unrounded) in zip(narrow, wide, strict=True):
+        assert torch.equal(got, unrounded.bfloat16())
+
+
+def test_compiled_and_eager_ranks_work_together(world):
+    z, labels = draw(CALL, dtype=torch.bfloat16)
+    parts = shares(world, z, labels)
+    jobs = [(CALL.run, "eager", *part) for part in parts]
+    jobs[0] = CALL.run, "fullgraph", parts[0][0].requires_grad_(), parts[0][1]
+    for value in world.run(rank_value, jobs):
+        Expected.of(CALL, z, labels).check_value(value)
+
+
+def test_new_labels_cause_no_recompile(world):
+    labellings = [torch.arange(8) % classes for classes in (2, 3, 5)]
+    assert set(world.run(rank_graph_count, [(randn(8, 3), labellings)] * world.size)) == {1}
+
+
+def test_a_row_that_is_not_finite_reaches_every_ranks_value_and_gradient(world):
+    z, labels = draw(CALL)
+    z[0, 0] = torch.inf
+    jobs = [(CALL.run, "eager", *part) for part in shares(world, z, labels)]
+    for value, gradient in world.run(rank_gradient, jobs):
+        assert not value.isfinite()
+        assert not gradient.isfinite().all()
+
+
+def test_a_loss_in_plain_torch_may_be_wrapped(world):
+    batch = draw(CALL)
+    check(world, replace(CALL, run=PlainTorchLoss()), "eager", shares(world, *batch), *batch)
+
+
+def test_a_second_derivative_is_refused_since_it_would_miss_the_other_ranks(world):
+    for outcome in world.attempt(rank_second_derivative, shares(world, *draw(CALL))):
+        assert "second derivative" in str(outcome)
+
+
+def test_compiling_does_not_bypass_the_forward_of_a_subclass(world):
+    batch = draw(CALL)
+    jobs = [(DoubledLoss(), "with_breaks", *part) for part in shares(world, *batch)]
+    for value in world.run(rank_value, jobs):
+        Expected.of(CALL, *batch).check_value(value / 2)
+
+
+Z, LABELS = randn(6, 5).float(), torch.arange(6) % 2
+BAD_INPUT = {
+    "labels has 4 entries": (Z, LABELS[:4]),
+    "embeddings must be float32": (Z.long(), LABELS),
+    "embeddings must be [N, d]": (Z[0], LABELS),
+    "labels is None": (Z, None),
+    "embeddings must be a torch.Tensor": (None, LABELS),
+    "labels must be integers": (Z, list("ababab")),
+    "indices_tuple must be None": (Z, LABELS, (LABELS, LABELS, LABELS)),
+}
+# The last three are no arguments for an op, so they need a graph break.
+BAD_CASES = [
+    *((cause, "eager") for cause in BAD_INPUT),
+    *((cause, "fullgraph") for cause in list(BAD_INPUT)[:2]),
+    *((cause, "with_breaks") for cause in list(BAD_INPUT)[-3:]),
+]
+
+
+def assert_group_still_works(world) -> None:
+    batch = draw(CALL)
+    check(world, CALL, "eager", shares(world, *batch), *batch)
+
+
+@pytest.mark.parametrize(("cause", "mode"), BAD_CASES)
+def test_bad_input_on_one_rank_raises_on_all(world, cause, mode):
+    jobs = [(CALL.run, "eager", Z, LABELS)] * (world.size - 1)
+    *others, own = world.attempt(rank_value, [*jobs, (CALL.run, mode, *BAD_INPUT[cause])])
+    assert isinstance(own, ValueError | TypeError)
+    assert cause in str(own)
+    for error in others:
+        assert isinstance(error, ValueError)
+        assert f"rank {world.size - 1} got bad input" in str(error)
+    assert_group_still_works(world)
+
+
+DISAGREEMENTS = {
+    "[N, 4]": (Z[:, :4], LABELS),
+    "[N, 1, 5]": (Z[:, None], LABELS),
+    "float64": (Z.double(), LABELS),
+    "without labels": (Z[:, None], None),
+    "on the CPU on all ranks or on none": (Z.to("meta"), LABELS),
+}
+
+
+@pytest.mark.parametrize("cause", DISAGREEMENTS)
+def test_ranks_that_disagree_all_raise(world, cause):
+    needs_company(world)
+    jobs = [(CALL.run, "eager", Z, LABELS)] * (world.size - 1)
+    for error in world.attempt(rank_value, [*jobs, (CALL.run, "eager", *DISAGREEMENTS[cause])]):
+        assert isinstance(error, ValueError)
+        assert cause in str(error)
+    assert_group_still_works(world)
