@@ -1,15 +1,32 @@
-"""Fixtures that run a test on every backend, instruction set and thread count."""
+"""Fixtures that run a test on every backend, instruction set and thread count.
+
+The `triton` backend runs in Triton's interpreter, on a sample of the tests. SIMKERNELS_TEST changes
+that: `everything` runs them all and compiles every variant, and `cuda` runs them on a GPU instead.
+"""
 
 import contextlib
-from dataclasses import dataclass
+import importlib.util
+import os
+import zlib
+from collections import defaultdict
+from dataclasses import dataclass, replace
 
 import pytest
 import torch
 
 import simkernels as sk
-from simkernels.backends import cpu
 
 pytest.register_assert_rewrite("accuracy")
+
+MODE = os.environ.get("SIMKERNELS_TEST", "")
+if MODE not in ("", "everything", "cuda"):
+    raise pytest.UsageError(f"SIMKERNELS_TEST must be everything or cuda, but got {MODE!r}.")
+HAS_TRITON = importlib.util.find_spec("triton") is not None
+
+# How many of each test's cases the interpreter runs, unless the test's name says otherwise.
+SAMPLE = 5
+IN_FULL = ("test_value_and_gradient_match_the_formula", "dense_torch")
+MANY_CALLS = ("finite_differences", "tile_edge")
 
 
 @dataclass(frozen=True)
@@ -32,18 +49,89 @@ class Backend:
             yield self
 
 
-BACKENDS = [Backend("reference"), Backend("cpu")]
-TARGETS = [
-    *(backend for backend in BACKENDS if backend.name != "cpu"),
-    *(Backend("cpu", instruction_set=name) for name in cpu.instruction_sets()),
-]
+if MODE == "cuda":
+    if not (torch.cuda.is_available() and HAS_TRITON):
+        raise pytest.UsageError("The tests on cuda need a GPU, a CUDA build of torch, and Triton.")
+    os.environ.pop("TRITON_INTERPRET", None)
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # for deterministic mode
+    BACKENDS = TARGETS = [Backend("triton", "cuda")]
+    collect_ignore = ["test_backends.py"]  # it imports the C++ extension
+else:
+    from simkernels.backends import cpu
+
+    os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
+    INTERPRETED = [Backend("triton")] if HAS_TRITON and os.environ.get("TRY_TRITON") else []
+    BACKENDS = [Backend("reference"), Backend("cpu"), *INTERPRETED]
+    TARGETS = [
+        *(backend for backend in BACKENDS if backend.name != "cpu"),
+        *(Backend("cpu", instruction_set=name) for name in cpu.instruction_sets()),
+    ]
+    collect_ignore = ["test_triton_gpu.py"] + ([] if INTERPRETED else ["test_triton_compile.py"])
 
 
-def pytest_configure():
+def hasten_interpreter() -> None:
+    """Spares it two chores that take nearly half of its time and change no result."""
+    from triton.runtime import interpreter
+
+    # It works out every sum again in 64 bits, for an overflow check that is then skipped.
+    builder = interpreter.interpreter_builder
+    builder.options = replace(builder.options, sanitize_overflow=False)
+    # It patches triton.language at every call of a function, though that lasts for the launch.
+    patch, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
+
+    def patch_once(function):
+        if function.__module__ not in patched:
+            patched.add(function.__module__)
+            return patch(function)
+
+    def launch_afresh(*args, **kwargs):
+        patched.clear()
+        return launch(*args, **kwargs)
+
+    interpreter._patch_lang, interpreter.GridExecutor.__call__ = patch_once, launch_afresh
+
+
+def pytest_configure(config):
+    if Backend("triton") in BACKENDS:
+        hasten_interpreter()
     torch.set_num_threads(1)
     # torch.empty then gives NaN, so an output that a kernel leaves unwritten cannot pass.
     torch.use_deterministic_algorithms(True)
     torch.utils.deterministic.fill_uninitialized_memory = True
+    # The interpreter computes in NumPy, which warns of infinities that a kernel then discards.
+    config.addinivalue_line("filterwarnings", "ignore:::triton.runtime.interpreter")
+    config.addinivalue_line("filterwarnings", "ignore::RuntimeWarning:numpy._core.fromnumeric")
+
+
+def backend_of(item) -> Backend | None:
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    return next((value for value in parameters.values() if isinstance(value, Backend)), None)
+
+
+def too_slow_to_interpret(items) -> set:
+    cases = defaultdict(list)
+    for item in items:
+        if backend_of(item) == Backend("triton"):
+            cases[item.path, item.originalname].append(item)
+    left_out = set()
+    for (path, name), group in cases.items():
+        left_out.update(item for item in group if item.get_closest_marker("large"))
+        if MODE or path.name == "test_triton_paths.py" or any(part in name for part in IN_FULL):
+            continue
+        # By a hash of the whole name, so that each test takes different calls, the same every run.
+        group.sort(key=lambda item: zlib.crc32(item.name.encode()))
+        left_out.update(group[1 if any(part in name for part in MANY_CALLS) else SAMPLE :])
+    return left_out
+
+
+@pytest.hookimpl(trylast=True)  # after -k, so that a narrow choice of tests is not thinned further
+def pytest_collection_modifyitems(config, items):
+    if MODE == "cuda":
+        left_out = {item for item in items if backend_of(item) is None}
+    else:
+        left_out = too_slow_to_interpret(items)
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]
 
 
 @pytest.fixture(params=BACKENDS, ids=str)
@@ -58,6 +146,26 @@ def target(request):
     """Each backend, and `cpu` once for each instruction set that this machine can run."""
     with request.param.in_force() as chosen:
         yield chosen
+
+
+@pytest.fixture(params=[backend for backend in BACKENDS if backend.name == "triton"], ids=str)
+def triton_backend(request):
+    """The `triton` backend alone, in the interpreter or on a GPU."""
+    with request.param.in_force() as chosen:
+        yield chosen
+
+
+@pytest.fixture
+def any_order():
+    """Leaves torch's deterministic mode, which the other tests run in."""
+    torch.use_deterministic_algorithms(False)
+    yield
+    torch.use_deterministic_algorithms(True)
+
+
+@pytest.fixture(params=[True, False], ids=["deterministic", "any_order"])
+def either_order(request, any_order):
+    torch.use_deterministic_algorithms(request.param)
 
 
 @pytest.fixture

@@ -27,6 +27,7 @@ def nearest_centroid_accuracy(encoder: nn.Module, train, test) -> float:
     return (torch.cdist(unseen, centroids).argmin(1) == test[1]).double().mean().item()
 
 
+@pytest.mark.large
 @each_loss
 def test_a_default_loss_learns_imbalanced_classes(backend, make_loss):
     train = [t.to(backend.device) for t in noisy_classes([64, 36, 24, 20], seed=0)]

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from simkernels.backends.contract import Backend
 
-NAMES = ("reference", "cpu")
-_DEFAULT_FOR_DEVICE = {"cpu": "cpu"}
+NAMES = ("reference", "cpu", "triton")
+_DEFAULT_FOR_DEVICE = {"cpu": "cpu", "cuda": "triton"}
 
 _chosen: ContextVar[str | None] = ContextVar("simkernels_backend", default=None)
 

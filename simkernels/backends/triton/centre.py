@@ -1,0 +1,71 @@
+"""Rows in the layout that the products read: less a centre, and padded to an aligned width."""
+
+from typing import NamedTuple
+
+import triton.language as tl
+from torch import Tensor
+
+from simkernels.backends.triton.device import ceil_div
+from simkernels.backends.triton.launch import kernel, launch
+
+_ROWS = 32
+
+
+class Side(NamedTuple):
+    rows: Tensor  # [n, width]: centring rounds them, so exact differences need them as they came
+    centred: Tensor  # [n, stride], padded with zeros
+    lengths: Tensor  # [n]: the squared length of each centred row
+
+
+@kernel
+def _centre(
+    rows: tl.tensor,
+    centred: tl.tensor,
+    lengths: tl.tensor,
+    anchors: tl.tensor,  # [anchor_count, width]
+    anchor_count: tl.int32,
+    count: tl.int32,
+    width: tl.int32,
+    stride: tl.int32,
+    ROWS: tl.constexpr,
+    CHUNK: tl.constexpr,
+) -> None:
+    i = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    real = i < count
+    # Any point amid the rows will do. Each program finds the same one, the mean of an even sample,
+    # which saves a launch for the true mean.
+    sample = tl.arange(0, ROWS).to(tl.int64) * anchor_count // ROWS
+    squares = tl.full([ROWS], 0, rows.dtype.element_ty)
+    for at in range(0, stride, CHUNK):
+        k = at + tl.arange(0, CHUNK)[None, :]
+        sampled = tl.load(
+            anchors + sample[:, None] * width + k, k < tl.where(anchor_count > 0, width, 0), 0.0
+        )
+        entries = tl.load(rows + i[:, None] * width + k, real[:, None] & (k < width), 0.0)
+        entries -= tl.sum(sampled * (1 / ROWS), 0)[None, :]
+        tl.store(centred + i[:, None] * stride + k, entries, real[:, None])
+        squares += tl.sum(entries * entries, 1)
+    tl.store(lengths + i, squares, real)
+
+
+def centre(rows: Tensor, anchors: Tensor | None, chunk: int) -> Side:
+    """`rows` less a point amid `anchors`, or as they are for None."""
+    count, width = rows.shape
+    stride = chunk * max(1, ceil_div(width, chunk))
+    if anchors is None and stride == width:
+        return Side(rows, rows, rows)  # a dot product reads no lengths
+    side = Side(rows, rows.new_empty(count, stride), rows.new_empty(count))
+    launch(
+        _centre,
+        ceil_div(count, _ROWS),
+        rows,
+        **side._asdict(),
+        anchors=rows if anchors is None else anchors,
+        anchor_count=0 if anchors is None else anchors.shape[0],
+        count=count,
+        width=width,
+        stride=stride,
+        ROWS=_ROWS,
+        CHUNK=chunk,
+    )
+    return side

@@ -1,0 +1,96 @@
+"""Log-determinants and inverses of many small matrices, each held in one program's registers."""
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from simkernels.backends import reference
+from simkernels.backends.triton.launch import kernel, launch, upload_together
+
+
+def largest_in_registers(like: Tensor) -> int:
+    """A larger matrix goes to torch.linalg."""
+    return 128 if like.dtype == torch.float32 else 64
+
+
+@triton.jit
+def _invert(
+    matrix: tl.tensor, side: tl.tensor, min_pivot: tl.tensor, TILE: tl.constexpr
+) -> tl.tuple:
+    """Gauss-Jordan elimination in place. Its pivots are the squares of Cholesky's diagonal."""
+    index = tl.arange(0, TILE)
+    i, j = index[:, None], index[None, :]
+    size = tl.load(side).to(tl.int32)
+    a = tl.load(matrix + i * size + j, (i < size) & (j < size), 0.0)
+    diagonal = tl.sum(tl.where(i == j, a, 0.0), 0)
+    pivots = tl.full([TILE], 1, a.dtype)
+    for k in range(size):
+        row, column = tl.sum(tl.where(i == k, a, 0.0), 0), tl.sum(tl.where(j == k, a, 0.0), 1)
+        pivot = tl.sum(tl.where(index == k, row, 0.0), 0)
+        pivots = tl.where(index == k, pivot, pivots)
+        row = (tl.where(index == k, 1.0, row) / pivot)[None, :]
+        a = tl.where(i == k, row, tl.fma(-column[:, None], row, tl.where(j == k, 0.0, a)))
+    # Read again, or every entry's address would be kept in registers through the loop.
+    size = tl.load(side, volatile=True).to(tl.int32)
+    tl.store(matrix + i * size + j, a, (i < size) & (j < size))
+    sound = (pivots > min_pivot * diagonal) & (pivots > 0)
+    return tl.sum(tl.log(pivots), 0), tl.max(tl.where(sound, 0, 1), 0)
+
+
+@kernel
+def _factor(
+    blocks: tl.tensor,
+    starts: tl.tensor,  # [K]
+    sizes: tl.tensor,  # [K]
+    logdets: tl.tensor,  # [K]
+    failed: tl.tensor,  # [K]
+    min_pivot: tl.float64,
+    LARGEST: tl.constexpr,
+) -> None:
+    c = tl.program_id(0)
+    matrix, size = blocks + tl.load(starts + c), tl.load(sizes + c)
+    share = tl.full([], min_pivot, blocks.dtype.element_ty)
+    # The tile is chosen here and not on the host, so that new class sizes compile nothing.
+    if size <= LARGEST:
+        if size <= LARGEST // 4:
+            logdet, failure = _invert(matrix, sizes + c, share, LARGEST // 4)
+        elif size <= LARGEST // 2:
+            logdet, failure = _invert(matrix, sizes + c, share, LARGEST // 2)
+        else:
+            logdet, failure = _invert(matrix, sizes + c, share, LARGEST)
+        tl.store(logdets + c, logdet)
+        tl.store(failed + c, failure != 0)
+
+
+def invert_small(
+    blocks: Tensor, starts: Tensor, sizes: Tensor, count: int, min_pivot: float
+) -> tuple[Tensor, Tensor]:
+    """Inverts the blocks that fit in registers, and leaves the results of the others unset."""
+    logdets, failed = blocks.new_empty(count), blocks.new_empty(count, dtype=torch.bool)
+    launch(
+        _factor,
+        count,
+        blocks,
+        blocks=blocks,
+        starts=starts,
+        sizes=sizes,
+        logdets=logdets,
+        failed=failed,
+        min_pivot=min_pivot,
+        LARGEST=largest_in_registers(blocks),
+        num_warps=8,
+    )
+    return logdets, failed
+
+
+def cholesky_logdet(
+    matrices: Tensor, min_pivot: float, inverses: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    count, size, _ = matrices.shape
+    if size > largest_in_registers(matrices) or not matrices.numel():
+        return reference.cholesky_logdet(matrices, min_pivot, inverses)
+    symmetric = torch.mul(matrices, 0.5, out=inverses).add_(matrices.mT, alpha=0.5)
+    starts, sizes = upload_together(matrices, size * size * np.arange(count), np.full(count, size))
+    return invert_small(symmetric, starts, sizes, count, min_pivot)
