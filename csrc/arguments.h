@@ -27,9 +27,9 @@ struct Torch {
       return py::object(py::module_::import("torch").attr(name)).release();
     };
     const auto name = PyUnicode_InternFromString;
-    *this = {member("Tensor"), member("float32"), member("float64"),     member("int32"),
-             member("bool"),   name("shape"),     name("dtype"),         name("is_cpu"),
-             name("is_contiguous"), name("is_neg"), name("data_ptr")};
+    *this = {member("Tensor"),      member("float32"), member("float64"), member("int32"),
+             member("bool"),        name("shape"),     name("dtype"),     name("is_cpu"),
+             name("is_contiguous"), name("is_neg"),    name("data_ptr")};
   }
 
   template <class T>
@@ -64,7 +64,8 @@ T* entries(Tensor tensor, Shape shape) {
                      [](int64_t size, py::handle found) { return size == found.cast<int64_t>(); }),
           "a tensor has the wrong shape");
   require(py::getattr(object, torch.dtype).is(torch.dtype_of<T>()), "a tensor has the wrong dtype");
-  require(object.attr(torch.is_cpu).cast<bool>() && object.attr(torch.is_contiguous)().cast<bool>() &&
+  require(object.attr(torch.is_cpu).cast<bool>() &&
+              object.attr(torch.is_contiguous)().cast<bool>() &&
               !object.attr(torch.is_neg)().cast<bool>(),
           "a tensor is not plain contiguous memory on the CPU");
   const auto address = object.attr(torch.data_ptr)().cast<uintptr_t>();

@@ -41,6 +41,7 @@ std::vector<std::pair<std::string, const Target*>> runnable_targets() {
 
 using Array = const py::array&;
 using OptionalArray = const std::optional<py::array>&;
+using MemoTuple = std::pair<Tensor, bool>;
 using PhiTuple = std::tuple<int, double, double>;
 
 template <class T>
@@ -54,9 +55,10 @@ Rows<T> rows_of(Tensor rows, Tensor grad = {Py_None}) {
 Classes classes_of(Array offsets, int64_t rows) {
   const int64_t count = offsets.shape(0) - 1;
   const int64_t* data = entries<int64_t>(offsets, {count + 1});
-  require(count >= 0 && data[0] == 0 && data[count] == rows &&
-              std::adjacent_find(data, data + count + 1, std::greater_equal<>()) == data + count + 1,
-          "offsets must rise from 0 to the number of rows");
+  require(
+      count >= 0 && data[0] == 0 && data[count] == rows &&
+          std::adjacent_find(data, data + count + 1, std::greater_equal<>()) == data + count + 1,
+      "offsets must rise from 0 to the number of rows");
   return {data, count};
 }
 
@@ -80,7 +82,8 @@ Gathered<T> gathered_of(Tensor rows, OptionalArray order, Tensor inverse_lengths
   for (int64_t i = 0; order && i < count; ++i) {
     require(places[i] >= 0 && places[i] < source_rows, "order is out of range");
   }
-  return {places, entries<T>(rows, {count, width}), optional<T>(inverse_lengths, {count}), count, width};
+  return {places, entries<T>(rows, {count, width}), optional<T>(inverse_lengths, {count}), count,
+          width};
 }
 
 template <class T>
@@ -96,13 +99,19 @@ Table<T> table_of(Rows<T> rows, Classes classes, int reduction, int64_t start, T
 }
 
 template <class T>
+Memo<T> memo_of(MemoTuple memo, int64_t rows, Range panel) {
+  require(!memo.first || panel.size() == rows, "only a pass over all rows can use a memo");
+  return {optional<T>(memo.first, {rows, rows}), memo.second};
+}
+
+template <class T>
 Factored<T> factored_of(int64_t count, double min_pivot, Tensor logdets, Tensor failed) {
   return {min_pivot, entries<T>(logdets, {count}), entries<bool>(failed, {count})};
 }
 
 // Calls the chosen target's kernel without the GIL.
 template <class T, class Kernel, class... Arguments>
-auto call(Kernel Kernels<T>::* kernel, Arguments... arguments) {
+auto call(Kernel Kernels<T>::*kernel, Arguments... arguments) {
   require(host.parallel_for, "connect() has not been called");
   const Target& chosen = *target;
   const Kernels<T>& kernels = std::get<const Kernels<T>&>(std::tie(chosen.f32, chosen.f64));
@@ -121,8 +130,8 @@ void bind(py::module_ module) {
   module.def("scatter", [](Tensor grad, Tensor scale, OptionalArray order, Tensor rows,
                            Tensor inverse_lengths, Tensor out) {
     const Gathered<T> gathered = gathered_of<T>(rows, order, inverse_lengths, out.shape(0));
-    call(&K::scatter, entries<T>(grad, {gathered.count, gathered.width}), *entries<T>(scale, {}), gathered,
-         entries<T>(out, {out.shape(0), gathered.width}));
+    call(&K::scatter, entries<T>(grad, {gathered.count, gathered.width}), *entries<T>(scale, {}),
+         gathered, entries<T>(out, {out.shape(0), gathered.width}));
   });
   module.def("pairwise", [](Tensor x, Tensor y, PhiTuple phi, Tensor values) {
     const Rows<T> first = rows_of<T>(x), second = y ? rows_of<T>(y) : first;
@@ -130,53 +139,60 @@ void bind(py::module_ module) {
     call(&K::pairwise, first, y ? &second : nullptr, phi_of(phi),
          entries<T>(values, {first.count, second.count}));
   });
-  module.def("pairwise_grad", [](Tensor x, Tensor y, PhiTuple phi, Tensor values,
-                                 Tensor upstream, Tensor x_grad, Tensor y_grad) {
+  module.def("pairwise_grad", [](Tensor x, Tensor y, PhiTuple phi, Tensor values, Tensor upstream,
+                                 Tensor x_grad, Tensor y_grad) {
     const Rows<T> first = rows_of<T>(x, x_grad), second = y ? rows_of<T>(y, y_grad) : first;
     require(first.width == second.width && (!y || y_grad), "y must match x, and have a gradient");
     call(&K::pairwise_grad, first, y ? &second : nullptr, phi_of(phi),
          entries<T>(values, {first.count, second.count}),
          entries<T>(upstream, {first.count, second.count}));
   });
-  module.def("row_reduce", [](Tensor z, Array offsets, PhiTuple phi, int reduction, Tensor values) {
+  module.def("row_reduce", [](Tensor z, Array offsets, PhiTuple phi, int reduction, MemoTuple memo,
+                              Tensor values) {
     const Rows<T> rows = rows_of<T>(z);
     call(&K::row_reduce, rows, classes_of(offsets, rows.count), phi_of(phi),
          reduction_of(reduction, Reduction::kSum, Reduction::kLogSumExp),
-         entries<T>(values, {2, rows.count}));
+         memo_of<T>(memo, rows.count, {0, rows.count}), entries<T>(values, {2, rows.count}));
   });
   module.def("row_reduce_grad", [](Tensor z, Array offsets, PhiTuple phi, int reduction,
-                                   Tensor values, Tensor upstream, Tensor grad) {
+                                   MemoTuple memo, Tensor values, Tensor upstream, Tensor grad) {
     const Rows<T> rows = rows_of<T>(z, grad);
     call(&K::row_reduce_grad, rows, classes_of(offsets, rows.count), phi_of(phi),
          reduction_of(reduction, Reduction::kSum, Reduction::kLogSumExp),
-         entries<T>(values, {2, rows.count}), entries<T>(upstream, {2, rows.count}));
+         memo_of<T>(memo, rows.count, {0, rows.count}), entries<T>(values, {2, rows.count}),
+         entries<T>(upstream, {2, rows.count}));
   });
-  module.def("class_reduce", [](Tensor z, Array offsets, PhiTuple phi, int reduction, int64_t start,
-                                Tensor values, Tensor winners) {
+  module.def("class_reduce", [](Tensor z, Array offsets, PhiTuple phi, int reduction,
+                                MemoTuple memo, int64_t start, Tensor values, Tensor winners) {
     const Rows<T> rows = rows_of<T>(z);
     const Classes classes = classes_of(offsets, rows.count);
     const Table<T> table = table_of(rows, classes, reduction, start, values, winners);
-    call(&K::class_reduce, rows, classes, phi_of(phi), Reduction(reduction), table);
+    call(&K::class_reduce, rows, classes, phi_of(phi), Reduction(reduction),
+         memo_of<T>(memo, rows.count, table.panel), table);
   });
-  module.def("class_reduce_grad", [](Tensor z, Array offsets, PhiTuple phi, int reduction,
-                                     int64_t start, Tensor values, Tensor winners,
-                                     Tensor upstream, Tensor grad) {
-    const Rows<T> rows = rows_of<T>(z, grad);
-    const Classes classes = classes_of(offsets, rows.count);
-    const Table<T> table = table_of(rows, classes, reduction, start, values, winners);
-    call(&K::class_reduce_grad, rows, classes, phi_of(phi), Reduction(reduction), table,
-         entries<T>(upstream, {classes.count, table.panel.size()}));
-  });
-  module.def("weighted_total", [](Tensor z, Array offsets, PhiTuple phi, int reduction, Array own,
-                                  Array row, Array column, bool with_self, Tensor grad, Tensor total) {
-    const Rows<T> rows = rows_of<T>(z, grad);
-    const Classes classes = classes_of(offsets, rows.count);
-    const PairWeights weights{entries<double>(own, {classes.count}), entries<double>(row, {classes.count}),
-                              entries<double>(column, {classes.count}), with_self};
-    const bool is_sum = reduction_of(reduction, Reduction::kSum, Reduction::kMax) == Reduction::kSum;
-    T* out = entries<T>(total, {});
-    *out = call(is_sum ? &K::sum_total : &K::max_total, rows, classes, phi_of(phi), weights);
-  });
+  module.def("class_reduce_grad",
+             [](Tensor z, Array offsets, PhiTuple phi, int reduction, MemoTuple memo, int64_t start,
+                Tensor values, Tensor winners, Tensor upstream, Tensor grad) {
+               const Rows<T> rows = rows_of<T>(z, grad);
+               const Classes classes = classes_of(offsets, rows.count);
+               const Table<T> table = table_of(rows, classes, reduction, start, values, winners);
+               call(&K::class_reduce_grad, rows, classes, phi_of(phi), Reduction(reduction),
+                    memo_of<T>(memo, rows.count, table.panel), table,
+                    entries<T>(upstream, {classes.count, table.panel.size()}));
+             });
+  module.def(
+      "weighted_total", [](Tensor z, Array offsets, PhiTuple phi, int reduction, Array own,
+                           Array row, Array column, bool with_self, Tensor grad, Tensor total) {
+        const Rows<T> rows = rows_of<T>(z, grad);
+        const Classes classes = classes_of(offsets, rows.count);
+        const PairWeights weights{entries<double>(own, {classes.count}),
+                                  entries<double>(row, {classes.count}),
+                                  entries<double>(column, {classes.count}), with_self};
+        const bool is_sum =
+            reduction_of(reduction, Reduction::kSum, Reduction::kMax) == Reduction::kSum;
+        T* out = entries<T>(total, {});
+        *out = call(is_sum ? &K::sum_total : &K::max_total, rows, classes, phi_of(phi), weights);
+      });
   module.def("ragged_logdet", [](Tensor z, Array offsets, PhiTuple phi, Array jitter, Array weights,
                                  double min_pivot, Tensor logdets, Tensor failed, Tensor grad) {
     const Rows<T> rows = rows_of<T>(z, grad);
@@ -185,12 +201,13 @@ void bind(py::module_ module) {
          entries<double>(weights, {classes.count}),
          factored_of<T>(classes.count, min_pivot, logdets, failed));
   });
-  module.def("cholesky_logdet", [](Tensor matrices, double min_pivot, Tensor logdets, Tensor failed,
-                                   Tensor inverses) {
-    const int64_t count = matrices.shape(0), size = matrices.shape(1);
-    call(&K::cholesky_logdet, entries<T>(matrices, {count, size, size}), count, size,
-         optional<T>(inverses, {count, size, size}), factored_of<T>(count, min_pivot, logdets, failed));
-  });
+  module.def("cholesky_logdet",
+             [](Tensor matrices, double min_pivot, Tensor logdets, Tensor failed, Tensor inverses) {
+               const int64_t count = matrices.shape(0), size = matrices.shape(1);
+               call(&K::cholesky_logdet, entries<T>(matrices, {count, size, size}), count, size,
+                    optional<T>(inverses, {count, size, size}),
+                    factored_of<T>(count, min_pivot, logdets, failed));
+             });
 }
 
 void check_signals() {
@@ -203,7 +220,8 @@ void connect(const std::string& torch_library) {
   void* library = dlopen(torch_library.c_str(), RTLD_LAZY | RTLD_NOLOAD);
   const auto find = [&](auto& function, const char* name) {
     void* address = library ? dlsym(library, name) : nullptr;
-    if (!address) throw py::import_error(std::string(name) + " is missing: torch 2.10 or newer is needed");
+    if (!address)
+      throw py::import_error(std::string(name) + " is missing: torch 2.10 or newer is needed");
     function = reinterpret_cast<std::remove_reference_t<decltype(function)>>(address);
   };
   find(host.get_num_threads, "torch_get_num_threads");

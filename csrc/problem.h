@@ -51,6 +51,13 @@ struct Table {
   int32_t* winners;  // the same shape, for kMax
 };
 
+// Raw values of the pairs i <= j, kept between two passes over the same rows.
+template <class T>
+struct Memo {
+  T* raw = nullptr;  // [count, count], or null to keep nothing
+  bool is_filled = false;
+};
+
 template <class T>
 struct Gathered {
   const int64_t* order;  // [count] distinct rows of the source, or null for all of them in order
@@ -72,11 +79,12 @@ struct Kernels {
   void (*scatter)(Team, const T* grad, T scale, Gathered<T>, T* source_grad);
   void (*pairwise)(Team, Rows<T> x, const Rows<T>* y, Phi, T* values);
   void (*pairwise_grad)(Team, Rows<T> x, const Rows<T>* y, Phi, const T* values, const T* upstream);
-  void (*row_reduce)(Team, Rows<T>, Classes, Phi, Reduction, T* values);
-  void (*row_reduce_grad)(Team, Rows<T>, Classes, Phi, Reduction, const T* values,
+  void (*row_reduce)(Team, Rows<T>, Classes, Phi, Reduction, Memo<T>, T* values);
+  void (*row_reduce_grad)(Team, Rows<T>, Classes, Phi, Reduction, Memo<T>, const T* values,
                           const T* upstream);
-  void (*class_reduce)(Team, Rows<T>, Classes, Phi, Reduction, Table<T>);
-  void (*class_reduce_grad)(Team, Rows<T>, Classes, Phi, Reduction, Table<T>, const T* upstream);
+  void (*class_reduce)(Team, Rows<T>, Classes, Phi, Reduction, Memo<T>, Table<T>);
+  void (*class_reduce_grad)(Team, Rows<T>, Classes, Phi, Reduction, Memo<T>, Table<T>,
+                            const T* upstream);
   double (*sum_total)(Team, Rows<T>, Classes, Phi, PairWeights);
   double (*max_total)(Team, Rows<T>, Classes, Phi, PairWeights);
   void (*ragged_logdet)(Team, Rows<T>, Classes, Phi, const double* jitter, const double* weights,

@@ -64,7 +64,8 @@ Team::Team(Call& call) : call_(&call) {
 }
 
 Team Team::for_work(double multiply_adds) const {
-  return Team(call_, static_cast<int>(std::clamp<double>(multiply_adds / kWorkPerThread, 1, size_)));
+  return Team(call_,
+              static_cast<int>(std::clamp<double>(multiply_adds / kWorkPerThread, 1, size_)));
 }
 
 void Team::run(int64_t count, const void* context, void (*task)(const void*, int64_t, int)) const {

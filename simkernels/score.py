@@ -6,6 +6,7 @@ Below, c is temperature / 0.07 and n_i is the size of row i's class.
 """
 
 from abc import abstractmethod
+from functools import partial
 from typing import ClassVar, Literal, TypeAlias
 
 import numpy as np
@@ -13,11 +14,10 @@ import torch
 from torch import Tensor
 
 from simkernels import checks, functions
-from simkernels.backends.contract import Reduction
-from simkernels.batch import Batch, upload
+from simkernels.backends.contract import Memo, Reduction
+from simkernels.batch import Batch, Floats, upload
 from simkernels.losses.base import Loss
-from simkernels.ops.entry import through_autograd
-from simkernels.ops.reductions import farthest_pair, row_reduce
+from simkernels.ops.reductions import farthest_pair, row_total
 from simkernels.similarity import Dot, Kind, Phi
 
 __all__ = ["FacilityLocation", "GraphCut", "LogDet"]
@@ -29,13 +29,19 @@ _check_metric = checks.one_of("cosSim", "rbf", "euclidean")
 
 
 class _PairLoss(Loss):
-    """A loss on the similarity that `metric` names."""
+    """A loss on the similarity that `metric` names.
+
+    "cosSim" is the cosine, "rbf" is exp(-|x - y|^2 / d), and "euclidean" is 1 - |x - y| / the
+    batch's largest distance.
+    """
 
     settings: ClassVar = {
         "metric": _check_metric,
         "lamda": checks.number,
         "temperature": checks.positive,
     }
+
+    reduction: ClassVar[Reduction]
 
     def __init__(self, metric: Metric, lamda: float, temperature: float) -> None:
         super().__init__()
@@ -48,32 +54,36 @@ class _PairLoss(Loss):
         return self.metric == "cosSim"
 
     @abstractmethod
-    def mean_term(self, batch: Batch, phi: Phi, shift: float) -> Tensor:
-        """The loss before its factor c, for the similarity shift + phi. Differentiable."""
+    def summarise(self, values: Tensor, sizes: Floats, shift: float) -> tuple[Tensor, Tensor]:
+        """The loss and its slopes, from the `reduction` of s - shift and each row's class size."""
 
     def evaluate(self, batch: Batch) -> Tensor:
-        scale = self.temperature / _BASE_TEMPERATURE
-        return through_autograd(batch, lambda batch: scale * self.mean_term(*self._metric(batch)))
+        counts, width = batch.groups.counts, batch.rows.shape[1]
+        sizes = counts.repeat(counts).astype(np.float64)
 
-    def _metric(self, batch: Batch) -> tuple[Batch, Phi, float]:
-        rows = batch.rows
-        if self.metric == "cosSim":
-            return batch, Phi(Kind.DOT), 0.0
-        if self.metric == "rbf":
-            return batch, Phi(Kind.RBF, decay=1 / rows.shape[1]), 0.0
-        # 1 - distance / the largest distance
-        largest = torch.dist(*farthest_pair(batch))
-        if not (known := largest.item()) > 0:
-            return batch, Phi(Kind.SQUARED_DISTANCE), 1.0  # all rows are equal
-        if rows.requires_grad:
-            # This stretch is exactly 1, so it rounds no row, but it gives `largest` its gradient.
-            fixed = rows.detach()
-            rows = rows.addcmul(fixed - fixed[0], largest.detach() / largest - 1)
-        return Batch(rows, batch.groups), Phi(Kind.DISTANCE, -1 / known), 1.0
+        def total(phi: Phi, shift: float = 0.0, memo: Memo | None = None) -> Tensor:
+            summarise = partial(self.summarise, sizes=sizes, shift=shift)
+            return row_total(batch, phi, self.reduction, summarise, memo)
+
+        if self.metric != "euclidean":
+            return total(Phi(Kind.DOT) if self.unit_length else Phi(Kind.RBF, decay=1 / width))
+        memo = Memo()
+        distance, ends = farthest_pair(batch, memo)
+        if not (largest := distance.item()) > 0:
+            return total(Phi(Kind.SQUARED_DISTANCE), 1.0, memo)  # all rows are equal
+        value = total(Phi(Kind.DISTANCE, -1 / largest), 1.0, memo)
+        if batch.grad is not None:
+            # Scaling all rows leaves the loss as it is, which fixes its slope in `largest`.
+            rows, pair = batch.rows, batch.rows.index_select(0, ends)
+            growth = (rows - rows[0]).mul_(batch.grad).sum()
+            batch.grad.index_add_(0, ends, (pair.flip(0) - pair) / largest * (growth / largest))
+        return value
 
 
 class FacilityLocation(_PairLoss):
     """c * lamda * the mean over rows of log(n_i + the sum of exp(s_ij) over other classes)."""
+
+    reduction = Reduction.LOGSUMEXP
 
     def __init__(
         self,
@@ -85,11 +95,12 @@ class FacilityLocation(_PairLoss):
     ) -> None:
         super().__init__(metric, lamda, temperature)
 
-    def mean_term(self, batch: Batch, phi: Phi, shift: float) -> Tensor:
-        other = row_reduce(batch, phi, Reduction.LOGSUMEXP)[1]
-        counts = batch.groups.counts
-        own = upload((np.log(counts) - shift).repeat(counts), other)
-        return self.lamda * (torch.logaddexp(own, other).mean() + shift)
+    def summarise(self, values: Tensor, sizes: Floats, shift: float) -> tuple[Tensor, Tensor]:
+        weight = self.temperature / _BASE_TEMPERATURE * self.lamda
+        terms = torch.logaddexp(values[1], upload(np.log(sizes) - shift, values))
+        slopes = torch.zeros_like(values)
+        slopes[1] = (values[1] - terms).exp_() * (weight / len(sizes))
+        return (terms.mean() + shift) * weight, slopes
 
 
 class GraphCut(_PairLoss):
@@ -101,6 +112,7 @@ class GraphCut(_PairLoss):
     """
 
     settings: ClassVar = {**_PairLoss.settings, "is_cf": checks.flag}
+    reduction = Reduction.SUM
 
     def __init__(
         self,
@@ -113,22 +125,22 @@ class GraphCut(_PairLoss):
         super().__init__(metric, lamda, temperature)
         self.is_cf = is_cf
 
-    def mean_term(self, batch: Batch, phi: Phi, shift: float) -> Tensor:
-        sums = row_reduce(batch, phi, Reduction.SUM)  # P and Q, [2, n]
-        sizes = batch.groups.counts.repeat(batch.groups.counts).astype(float)
-        shifts = shift * np.array([sizes - 1, len(sizes) - sizes])
-        if shift:
-            sums = sums + upload(shifts, sums)
+    def summarise(self, values: Tensor, sizes: Floats, shift: float) -> tuple[Tensor, Tensor]:
+        c = self.temperature / _BASE_TEMPERATURE
+        shifts = upload(shift * np.array([sizes - 1, len(sizes) - sizes]), values)
+        sums = values + shifts  # P and Q
         if self.is_cf:
             weights = (sizes > 1) / (sizes - 1).clip(1) / max((sizes > 1).sum(), 1)
-            return sums[1].dot(upload(self.lamda * weights, sums))
+            slopes = upload(c * self.lamda * np.array([0 * weights, weights]), values)
+            return sums[1].dot(slopes[1]), slopes
         # The farthest pair's similarity is 0, and must not pass for positive through rounding.
-        noise = upload(16 * torch.finfo(sums.dtype).eps * shifts, sums)
-        signs = sums.detach().sign() * (sums.detach().abs() > noise)
-        defined = self.lamda * signs.prod(0) > 0
-        logs = sums.where(defined, 1).abs().log()
-        terms = logs[1] - logs[0] - defined * sums.new_full((), np.log(abs(self.lamda) or 1))
-        return terms.sum() / defined.sum().clamp_min(1)
+        is_nonzero = sums.abs() > 16 * torch.finfo(sums.dtype).eps * shifts
+        ratios = self.lamda * sums[0] / sums[1]
+        is_defined = is_nonzero.all(0) & (ratios > 0)
+        weight = -c / is_defined.sum(dtype=sums.dtype).clamp_min(1)
+        slopes = (weight / sums).where(is_defined, 0)
+        slopes[1].neg_()
+        return weight * ratios.where(is_defined, 1).log().sum(), slopes
 
 
 class LogDet(Loss):

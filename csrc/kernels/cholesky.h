@@ -47,7 +47,8 @@ class Cholesky {
     const int64_t middle = rows.begin + round_up(rows.size() / 2, kStripRows);
     const Range done{rows.begin, middle}, rest{middle, rows.end};
     if (!eliminate(done)) return false;
-    add_product<false>(matrix, rest, {middle, size_}, matrix, matrix, [=](int64_t) { return done; }, true);
+    add_product<false>(
+        matrix, rest, {middle, size_}, matrix, matrix, [=](int64_t) { return done; }, true);
     if (half_inverse_.data) {
       const auto depths = [=](int64_t j) { return Range{std::max(j, done.begin), done.end}; };
       add_product<false>(half_inverse_, rest, {0, middle}, matrix, half_inverse_, depths, false);
@@ -58,7 +59,8 @@ class Cholesky {
   bool eliminate_strip(Range rows) {
     for (int64_t i = rows.begin; i < rows.end; ++i) {
       const double pivot = diagonal[i] + matrix[i][i];
-      if (!(pivot > 0 && pivot > min_pivot_ * diagonal[i] && pivot < kInfinity<double>)) return false;
+      if (!(pivot > 0 && pivot > min_pivot_ * diagonal[i] && pivot < kInfinity<double>))
+        return false;
       // One logarithm serves many pivots, for as long as their product stays in range.
       if (const double product = product_ * pivot; product > 1e-200 && product < 1e200) {
         product_ = product;
@@ -108,12 +110,13 @@ class Cholesky {
           if (begin >= end || top >= bottom) continue;
           const Matrix<T> corner{out[top] + j, out.stride};
           const bool is_first = begin == depths(j).begin;
-          panel_product<T>(bottom - top, columns.end - j, end - begin,
-                           {left[begin] + top, 1, left.stride}, {right[begin] + j, right.stride},
-                           Multiply{}, [=](int64_t i, int at, Vec<T> sum) SK_LAMBDA {
-                             T* entry = corner[i] + at;
-                             store(entry, !kSet ? load(entry) - sum : is_first ? sum : load(entry) + sum);
-                           });
+          panel_product<T>(
+              bottom - top, columns.end - j, end - begin, {left[begin] + top, 1, left.stride},
+              {right[begin] + j, right.stride}, Multiply{},
+              [=](int64_t i, int at, Vec<T> sum) SK_LAMBDA {
+                T* entry = corner[i] + at;
+                store(entry, !kSet ? load(entry) - sum : is_first ? sum : load(entry) + sum);
+              });
         }
       }
     };
@@ -135,7 +138,7 @@ class Cholesky {
 // A block that would keep one thread busy long after the others gets the whole team to itself.
 template <class Solver, class Cost, class Solve>
 void for_each_block(Team team, int64_t count, Cost cost, Solve solve) {
-  constexpr double kSharedCost = 2e7;   // below this, a block does not split well
+  constexpr double kSharedCost = 2e7;    // below this, a block does not split well
   constexpr double kLongestCost = 2e10;  // above this, one thread would hold up Ctrl-C
   constexpr double kTaskCost = 1e5;
   double total = 0;
@@ -147,7 +150,8 @@ void for_each_block(Team team, int64_t count, Cost cost, Solve solve) {
   for (int64_t block = 0; block < count; ++block) {
     if (cost(block) > limit) {
       shared.push_back(block);
-    } else if (!tasks.empty() && tasks.back().second.end == block && tasks.back().first < kTaskCost) {
+    } else if (!tasks.empty() && tasks.back().second.end == block &&
+               tasks.back().first < kTaskCost) {
       tasks.back().first += cost(block), tasks.back().second.end += 1;
     } else {
       tasks.push_back({cost(block), {block, block + 1}});

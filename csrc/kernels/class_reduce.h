@@ -9,7 +9,8 @@ struct PanelWalk {
   std::vector<std::vector<Segment>> segments;
 
   PanelWalk(Team team, Rows<T> rows, Classes classes, Phi phi, Range panel)
-      : walk(team_for_pairs(team, double(rows.count) * panel.size(), rows.width), phi), panel(panel) {
+      : walk(team_for_pairs(team, double(rows.count) * panel.size(), rows.width), phi),
+        panel(panel) {
     inside = walk.add(rows, panel);
     walk.add(rows, {0, panel.begin});
     outside = {inside.end, walk.add(rows, {panel.end, rows.count}).end};
@@ -54,7 +55,8 @@ void fold_segment(Side<T> side, const Segment& segment, Reduction reduction, T* 
       sum += exp_lanes<T>(load(side.matrix[i] + j) - shift);
     }
     const Vec<T> part = peak + log_lanes<T>(sum);
-    store(values + j, segment.is_whole ? part : log_add_exp<T>(load(values + j, lanes), part), lanes);
+    store(values + j, segment.is_whole ? part : log_add_exp<T>(load(values + j, lanes), part),
+          lanes);
   });
 }
 
@@ -68,15 +70,14 @@ void fold_winners(Side<T> side, const Segment& segment, Phi phi, T* raws, int32_
   } else {
     std::copy_n(winners, size, rows.data());
   }
-  with_flag(rises(phi), [&](auto up) {
-    merge_winners<decltype(up)::value>(side, segment, raws, rows.data());
-  });
+  with_flag(rises(phi),
+            [&](auto up) { merge_winners<decltype(up)::value>(side, segment, raws, rows.data()); });
   std::copy_n(rows.data(), size, winners);
 }
 
 template <class T>
 void class_reduce(Team team, Rows<T> rows, Classes classes, Phi phi, Reduction reduction,
-                  Table<T> table) {
+                  Memo<T> memo, Table<T> table) {
   PanelWalk<T> panel(team, rows, classes, phi, table.panel);
   const int64_t columns = table.panel.size();
   const bool is_max = reduction == Reduction::kMax;
@@ -88,7 +89,7 @@ void class_reduce(Team team, Rows<T> rows, Classes classes, Phi phi, Reduction r
     if (is_max) std::fill_n(table.winners + first.label * columns, columns, -1);
   }
   panel.run([&](Tile<T>& tile, int, bool both_sides) {
-    tile.compute();
+    tile.compute(memo, rows.count);
     if (!is_max) tile.apply_phi();
     const auto fold = [&](Side<T> side) {
       for (const Segment& segment : panel.segments_of(side.reduced)) {
@@ -135,7 +136,8 @@ void class_max_grad(PanelWalk<T>& panel, Phi phi, Table<T> table, const T* upstr
             const Mask<T> is_other = row != lane_numbers<T>() + Int<T>(kept.begin + j);
             const Vec<T> weight = load(upstream + entry + j, lanes) * lanes_phi.slope(value);
             store(out.first + j, is_here ? weight : Vec<T>{});
-            store(out.second + j, (is_here ? row : splat(Int<T>(reduced.begin))) - Int<T>(reduced.begin));
+            store(out.second + j,
+                  (is_here ? row : splat(Int<T>(reduced.begin))) - Int<T>(reduced.begin));
             const Vec<T> nearness = keep(lanes, sign * value, -kInfinity<T>);
             nearest = larger((is_here & is_other) ? nearness : nearest, nearest);
           });
@@ -151,7 +153,7 @@ void class_max_grad(PanelWalk<T>& panel, Phi phi, Table<T> table, const T* upstr
 
 template <class T>
 void class_reduce_grad(Team team, Rows<T> rows, Classes classes, Phi phi, Reduction reduction,
-                       Table<T> table, const T* upstream) {
+                       Memo<T> memo, Table<T> table, const T* upstream) {
   PanelWalk<T> panel(team, rows, classes, phi, table.panel);
   if (reduction == Reduction::kMax) return class_max_grad(panel, phi, table, upstream);
   // Replaces a side's values by the weights that its own direction gives them.
@@ -162,7 +164,8 @@ void class_reduce_grad(Team team, Rows<T> rows, Classes classes, Phi phi, Reduct
         for_vectors<T>(side.kept.size(), [&, lanes_phi](int64_t j, auto lanes) SK_LAMBDA {
           const Vec<T> weight = load(upstream + entry + j, lanes);
           const bool is_sum = reduction == Reduction::kSum;
-          const Vec<T> peak = is_sum ? Vec<T>{} : finite_peak<T>(load(table.values + entry + j, lanes));
+          const Vec<T> peak =
+              is_sum ? Vec<T>{} : finite_peak<T>(load(table.values + entry + j, lanes));
           for (int64_t i = segment.begin; i < segment.end; ++i) {
             const Vec<T> value = load(side.matrix[i] + j);
             const Vec<T> share = is_sum ? weight : weight * exp_lanes<T>(value - peak);
@@ -173,7 +176,7 @@ void class_reduce_grad(Team team, Rows<T> rows, Classes classes, Phi phi, Reduct
     });
   };
   panel.run([&](Tile<T>& tile, int, bool both_sides) {
-    tile.compute();
+    tile.compute(memo, rows.count);
     tile.apply_phi();
     both_sides |= tile.is_diagonal();  // whose weights must come out symmetric
     if (both_sides) weigh(tile.flipped_side());

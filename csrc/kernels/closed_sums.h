@@ -15,7 +15,9 @@ double closed_sum_of_columns(Rows<T> rows, Range columns, Classes classes, Phi p
   const auto row_at = [&](int64_t i) { return rows.data + i * rows.width + columns.begin; };
   // Distances are measured from a class's first row, which keeps a tight, far class exact.
   const std::array<T, kSliceColumns> zeros{};
-  const auto anchor_of = [&](int64_t c) { return is_dot ? zeros.data() : row_at(classes[c].begin); };
+  const auto anchor_of = [&](int64_t c) {
+    return is_dot ? zeros.data() : row_at(classes[c].begin);
+  };
   const T* origin = anchor_of(0);
 
   Buffer<double> memory;

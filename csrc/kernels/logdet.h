@@ -26,7 +26,8 @@ class ClassLogDet {
     if (std::isnan(logdet) || !rows.grad) return logdet;
     cholesky_.invert();
     // The gradient of logdet(A) is A^-1, and each pair stands in A twice.
-    is_few ? add_gradient_few(rows, phi, values, 2 * weight) : add_gradient(phi, values, 2 * weight);
+    is_few ? add_gradient_few(rows, phi, values, 2 * weight)
+           : add_gradient(phi, values, 2 * weight);
     return logdet;
   }
 
@@ -48,9 +49,8 @@ class ClassLogDet {
       const int64_t corner = tile.down->begin * values.stride + tile.across->begin;
       const Matrix<T> inverse{cholesky_.matrix.data + corner, values.stride};
       add_gradient_of_stored<T>(tile, phi, {values.data + corner, values.stride},
-                                [=](int64_t i, int64_t j, auto, Vec<T>) SK_LAMBDA {
-                                  return weight * load(inverse[i] + j);
-                                });
+                                [=](int64_t i, int64_t j, auto, Vec<T>)
+                                    SK_LAMBDA { return weight * load(inverse[i] + j); });
     });
   }
 
@@ -64,9 +64,8 @@ class ClassLogDet {
         if (phi.kind == Kind::kDot) {
           values[i][j] = dot(x, y, width);
         } else if (i != j) {
-          values[i][j] = sum_over_columns(x, y, width, [](Vec<T> a, Vec<T> b) SK_LAMBDA {
-            return (a - b) * (a - b);
-          });
+          values[i][j] = sum_over_columns(
+              x, y, width, [](Vec<T> a, Vec<T> b) SK_LAMBDA { return (a - b) * (a - b); });
         }
       }
     }
@@ -112,6 +111,7 @@ void ragged_logdet(Team team, Rows<T> rows, Classes classes, Phi phi, const doub
     return factoring_cost(size) + (1.5 * size + 16) * size * rows.width;
   };
   for_each_block<ClassLogDet<T>>(team, classes.count, cost, [&](ClassLogDet<T>& solver, int64_t c) {
-    record(result, c, solver.solve(rows.slice(classes[c]), phi, jitter[c], weights[c], result.min_pivot));
+    record(result, c,
+           solver.solve(rows.slice(classes[c]), phi, jitter[c], weights[c], result.min_pivot));
   });
 }

@@ -1,7 +1,7 @@
 // The weighted sum of every row's maximum over every class, with its gradient and with no table.
 //
-// A class that lies in one block is settled inside each tile. Only the classes that span blocks keep
-// running winners. To bound those, the rows are cut at class borders into chapters of so many
+// A class that lies in one block is settled inside each tile. Only the classes that span blocks
+// keep running winners. To bound those, the rows are cut at class borders into chapters of so many
 // blocks, and two chapters are taken at a time.
 
 constexpr int kChapterBlocks = 64;
@@ -42,9 +42,11 @@ class MaxTotal {
     for (size_t a = 0; a < chapters_.size(); ++a) {
       for (size_t b = a; b < chapters_.size(); ++b) {
         forget_winners(chapters_[a]), forget_winners(chapters_[b]);
-        walk_.run(chapters_[a], chapters_[b], [&](Tile<T>& tile, int worker) { find(tile, worker); });
+        walk_.run(chapters_[a], chapters_[b],
+                  [&](Tile<T>& tile, int worker) { find(tile, worker); });
         if (!slots_) continue;
-        walk_.run(chapters_[a], chapters_[b], [&](Tile<T>& tile, int worker) { settle(tile, worker); });
+        walk_.run(chapters_[a], chapters_[b],
+                  [&](Tile<T>& tile, int worker) { settle(tile, worker); });
       }
     }
     return std::accumulate(totals_.begin(), totals_.end(), 0.0);
@@ -52,7 +54,8 @@ class MaxTotal {
 
  private:
   void forget_winners(Range chapter) {
-    const int64_t begin = walk_.blocks[chapter.begin].begin, end = walk_.blocks[chapter.end - 1].end();
+    const int64_t begin = walk_.blocks[chapter.begin].begin,
+                  end = walk_.blocks[chapter.end - 1].end();
     for (int64_t slot = 0; slot < slots_; ++slot) {
       std::fill(running_raws_[slot] + begin, running_raws_[slot] + end, T(0));
       std::fill(running_rows_[slot] + begin, running_rows_[slot] + end, -1);
@@ -73,7 +76,8 @@ class MaxTotal {
       for_vectors<T>(kept.size(), [=, &sum](int64_t j, auto lanes) SK_LAMBDA {
         const Best<T> best = best_at(j, lanes);
         const Vec<T> value = phi.value(best.raw);
-        const Vec<T> weight = load(class_of + j) == label ? splat(own) : column * load(row_weights + j);
+        const Vec<T> weight =
+            load(class_of + j) == label ? splat(own) : column * load(row_weights + j);
         const Mask<T> is_here = best.row >= 0;
         sum += keep(lanes, is_here ? weight * value : Vec<T>{}, T(0));
         store(out.first + j, is_here ? weight * phi.slope(value) : Vec<T>{});
@@ -92,9 +96,9 @@ class MaxTotal {
         constexpr bool kRises = decltype(up)::value;
         for (const Segment segment : segments_[walk_.number_of(&side.reduced)]) {
           if (segment.is_whole) {
-            count(segment, side.kept, found, [segment, matrix = side.matrix](int64_t j, auto) SK_LAMBDA {
-              return best_of_segment<kRises>(matrix, segment, j);
-            });
+            count(segment, side.kept, found,
+                  [segment, matrix = side.matrix](int64_t j, auto)
+                      SK_LAMBDA { return best_of_segment<kRises>(matrix, segment, j); });
           } else {
             const int64_t slot = slot_of_[segment.label];
             merge_winners<kRises>(side, segment, running_raws_[slot] + side.kept.begin,
@@ -137,8 +141,8 @@ class MaxTotal {
   const std::vector<T> row_weights_;
   std::vector<Range> chapters_;
   std::vector<std::vector<Segment>> segments_;
-  // A class that spans blocks has a slot within its chapter. The running winners of slot s are those
-  // of the other chapter in hand, for each row of the two.
+  // A class that spans blocks has a slot within its chapter. The running winners of slot s are
+  // those of the other chapter in hand, for each row of the two.
   std::vector<int64_t> slot_of_;
   int64_t slots_ = 0;
   Matrix<T> running_raws_;

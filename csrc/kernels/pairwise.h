@@ -23,11 +23,6 @@ struct DenseWalk {
 };
 
 template <class T>
-void copy_rows(Matrix<const T> from, int64_t rows, int64_t columns, Matrix<T> to) {
-  for (int64_t i = 0; i < rows; ++i) std::copy_n(from[i], columns, to[i]);
-}
-
-template <class T>
 void write_side(Side<T> side, Matrix<T> to) {
   copy_rows<T>({side.matrix.data, side.matrix.stride}, side.reduced.size(), side.kept.size(), to);
 }

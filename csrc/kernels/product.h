@@ -6,15 +6,13 @@ constexpr int kStripRows = 6;
 constexpr int kPanelVectors = SK_REGISTERS / 8;
 
 template <class T>
-constexpr int kPanel = kPanelVectors * kLanes<T>;
+constexpr int kPanel = kLanes<T> * kPanelVectors;
 // Columns are padded to half a panel, the narrowest that the register tile comes.
 template <class T>
 constexpr int kColumnUnit = kPanel<T> / 2;
 
-// A panel this deep takes half of a 32 KB L1 cache.
-constexpr int kPanelDepth = 16384 / (kPanelVectors * SK_VECTOR_BYTES) < 128
-                                ? 128
-                                : std::min(256, 16384 / (kPanelVectors * SK_VECTOR_BYTES));
+// A panel this deep takes half of a 32 KB L1 cache with AVX2, and all of it with AVX-512.
+constexpr int kPanelDepth = SK_VECTOR_BYTES == 64 ? 128 : 256;
 
 // The left operand: entry (i, k) is data[i * row_step + k * depth_step].
 template <class T>

@@ -9,12 +9,13 @@ std::vector<T> padded_copy(const T* values, int64_t count) {
 
 // Visits the upper triangle of all rows, with each tile's raw values computed.
 template <class T, class Visit>
-void walk_own_and_other(Walk<T>& walk, Rows<T> rows, Classes classes, const Visit& visit) {
+void walk_own_and_other(Walk<T>& walk, Rows<T> rows, Classes classes, Memo<T> memo,
+                        const Visit& visit) {
   const std::vector<Int<T>> class_of = class_of_each_row<T>(classes);
   const Range all = walk.add(rows, {0, rows.count});
   walk.pack();
   walk.run(all, all, [&](Tile<T>& tile, int) {
-    tile.compute();
+    tile.compute(memo, rows.count);
     visit(tile, class_of.data());
   });
 }
@@ -31,9 +32,8 @@ SK_INLINE void with_picker(const Int<T>* class_of, const Block<T>& down, const B
   } else if (first[0] == second_last && second[0] == first_last) {
     use([](int64_t, int64_t, Vec<T> own, Vec<T>) SK_LAMBDA { return own; });
   } else {
-    use([=](int64_t i, int64_t j, Vec<T> own, Vec<T> other) SK_LAMBDA {
-      return load(second + j) == first[i] ? own : other;
-    });
+    use([=](int64_t i, int64_t j, Vec<T> own, Vec<T> other)
+            SK_LAMBDA { return load(second + j) == first[i] ? own : other; });
   }
 }
 
@@ -63,7 +63,8 @@ void fold_logsumexps(Side<T> side, Pick pick, T* own, T* other) {
     }
     const Vec<T> own_shift = finite_peak<T>(own_peak), other_shift = finite_peak<T>(other_peak);
     for (int64_t i = 0; i < side.reduced.size(); ++i) {
-      const Vec<T> share = exp_lanes<T>(load(side.matrix[i] + j) - pick(i, j, own_shift, other_shift));
+      const Vec<T> share =
+          exp_lanes<T>(load(side.matrix[i] + j) - pick(i, j, own_shift, other_shift));
       own_sum = pick(i, j, own_sum + share, own_sum);
       other_sum = pick(i, j, other_sum, other_sum + share);
     }
@@ -79,11 +80,12 @@ Walk<T> walk_of_all_pairs(Team team, Rows<T> rows, Phi phi) {
 }
 
 template <class T>
-void row_reduce(Team team, Rows<T> rows, Classes classes, Phi phi, Reduction reduction, T* values) {
+void row_reduce(Team team, Rows<T> rows, Classes classes, Phi phi, Reduction reduction,
+                Memo<T> memo, T* values) {
   const T empty = reduction == Reduction::kSum ? 0 : -kInfinity<T>;
   std::fill_n(values, 2 * rows.count, empty);
   Walk<T> walk = walk_of_all_pairs(team, rows, phi);
-  walk_own_and_other(walk, rows, classes, [&](Tile<T>& tile, const Int<T>* class_of) {
+  walk_own_and_other(walk, rows, classes, memo, [&](Tile<T>& tile, const Int<T>* class_of) {
     tile.apply_phi();
     tile.set_diagonal(empty);
     const auto fold = [&](Side<T> side) {
@@ -98,14 +100,14 @@ void row_reduce(Team team, Rows<T> rows, Classes classes, Phi phi, Reduction red
   });
 }
 
-// The sum over i != j of phi_ij * (own_i within a class, u_i v_j between classes), and its gradient.
-// The weights have one entry for each row, and padding.
+// The sum over i != j of phi_ij * (own_i within a class, u_i v_j between classes), and its
+// gradient. The weights have one entry for each row, and padding.
 template <class T>
-double sum_over_pairs(Team team, Rows<T> rows, Classes classes, Phi phi, const T* own, const T* u,
-                      const T* v) {
+double sum_over_pairs(Team team, Rows<T> rows, Classes classes, Phi phi, Memo<T> memo, const T* own,
+                      const T* u, const T* v) {
   Walk<T> walk = walk_of_all_pairs(team, rows, phi);
   std::vector<double> totals(rows.count);  // by a block's first row, so that no thread shares one
-  walk_own_and_other(walk, rows, classes, [&](Tile<T>& tile, const Int<T>* class_of) {
+  walk_own_and_other(walk, rows, classes, memo, [&](Tile<T>& tile, const Int<T>* class_of) {
     const int64_t down = tile.down->begin, across = tile.across->begin;
     const int64_t columns = tile.across->size();
     // Raw values at which phi is 0 take each row's pair with itself out of the sum.
@@ -144,7 +146,7 @@ double sum_total(Team team, Rows<T> rows, Classes classes, Phi phi, PairWeights 
   const auto expand = [&](const double* by_class) {
     return per_row<T>(classes, [=](int64_t c) { return by_class[c]; });
   };
-  double total = sum_over_pairs(team, rows, classes, phi, expand(weights.own).data(),
+  double total = sum_over_pairs(team, rows, classes, phi, Memo<T>{}, expand(weights.own).data(),
                                 expand(weights.row).data(), expand(weights.column).data());
   for (int64_t c = 0; weights.with_self && phi.kind == Kind::kRbf && c < classes.count; ++c) {
     total += phi.gain * weights.own[c] * classes[c].size();
@@ -154,27 +156,25 @@ double sum_total(Team team, Rows<T> rows, Classes classes, Phi phi, PairWeights 
 
 template <class T>
 void row_reduce_grad(Team team, Rows<T> rows, Classes classes, Phi phi, Reduction reduction,
-                     const T* values, const T* upstream) {
+                     Memo<T> memo, const T* values, const T* upstream) {
   const int64_t n = rows.count;
   const std::vector<T> weights = padded_copy(upstream, 2 * n), peaks = padded_copy(values, 2 * n);
   if (reduction == Reduction::kSum) {
     const std::vector<T> ones(n + kLanes<T>, 1);
-    sum_over_pairs(team, rows, classes, phi, weights.data(), weights.data() + n, ones.data());
+    sum_over_pairs(team, rows, classes, phi, memo, weights.data(), weights.data() + n, ones.data());
     return;
   }
   Walk<T> walk = walk_of_all_pairs(team, rows, phi);
-  walk_own_and_other(walk, rows, classes, [&](Tile<T>& tile, const Int<T>* class_of) {
+  walk_own_and_other(walk, rows, classes, memo, [&](Tile<T>& tile, const Int<T>* class_of) {
     const T *weight_i = &weights[tile.down->begin], *weight_j = &weights[tile.across->begin];
     const T *peak_i = &peaks[tile.down->begin], *peak_j = &peaks[tile.across->begin];
     with_phi<T>(phi, [&](auto lanes_phi) {
       with_picker(class_of, *tile.down, *tile.across, [&, lanes_phi](auto pick) {
         tile.update([=](int64_t i, int64_t j, auto, Vec<T> raw) SK_LAMBDA {
-          const auto of_i = [=](const T* at) SK_LAMBDA {
-            return pick(i, j, splat(at[i]), splat(at[n + i]));
-          };
-          const auto of_j = [=](const T* at) SK_LAMBDA {
-            return pick(i, j, load(at + j), load(at + n + j));
-          };
+          const auto of_i = [=](const T* at)
+                                SK_LAMBDA { return pick(i, j, splat(at[i]), splat(at[n + i])); };
+          const auto of_j = [=](const T* at)
+                                SK_LAMBDA { return pick(i, j, load(at + j), load(at + n + j)); };
           const Vec<T> value = lanes_phi.value(raw);
           return lanes_phi.slope(value) * (of_i(weight_i) * exp_lanes<T>(value - of_i(peak_i)) +
                                            of_j(weight_j) * exp_lanes<T>(value - of_j(peak_j)));

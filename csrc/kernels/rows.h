@@ -63,9 +63,8 @@ bool gather(Team team, const T* source, Gathered<T> gathered) {
     if (std::isnan(inverse)) finite = false;
     if (gathered.inverse_lengths) gathered.inverse_lengths[i] = inverse;
     const T scale = gathered.inverse_lengths ? inverse : 1;
-    for_vectors<T>(width, [=](int64_t k, auto lanes) SK_LAMBDA {
-      store(to + k, load(from + k, lanes) * scale, lanes);
-    });
+    for_vectors<T>(width, [=](int64_t k, auto lanes)
+                              SK_LAMBDA { store(to + k, load(from + k, lanes) * scale, lanes); });
   });
   return finite;
 }
@@ -77,9 +76,8 @@ void scatter(Team team, const T* grad, T scale, Gathered<T> gathered, T* source_
     const T *from = grad + i * width, *row = gathered.rows + i * width;
     T* to = source_grad + place * width;
     if (!gathered.inverse_lengths) {
-      for_vectors<T>(width, [=](int64_t k, auto lanes) SK_LAMBDA {
-        store(to + k, load(from + k, lanes) * scale, lanes);
-      });
+      for_vectors<T>(width, [=](int64_t k, auto lanes)
+                                SK_LAMBDA { store(to + k, load(from + k, lanes) * scale, lanes); });
       return;
     }
     const T along = dot(from, row, width), factor = scale * gathered.inverse_lengths[i];

@@ -118,7 +118,8 @@ SK_INLINE T sum_lanes(Vec<T> vector) {
   if constexpr (kRun == 0) {
     return vector[0];
   } else {
-    return sum_lanes<T, kRun / 2>(vector + interleave<T, kRun, true>(vector, vector, LaneSequence<T>{}));
+    return sum_lanes<T, kRun / 2>(vector +
+                                  interleave<T, kRun, true>(vector, vector, LaneSequence<T>{}));
   }
 }
 

@@ -35,7 +35,8 @@ class ReusedBuffer {
   ~ReusedBuffer() {
     constexpr int64_t kMaxKeptBytes = 16 << 20;
     const int64_t bytes = buffer_.capacity() * sizeof(T);
-    if (bytes <= kMaxKeptBytes && buffer_.capacity() > spare().capacity()) spare() = std::move(buffer_);
+    if (bytes <= kMaxKeptBytes && buffer_.capacity() > spare().capacity())
+      spare() = std::move(buffer_);
   }
   T* reserve(int64_t count) { return buffer_.reserve(count); }
 
@@ -60,6 +61,11 @@ struct Matrix {
   int64_t stride = 0;
   T* operator[](int64_t row) const { return data + row * stride; }
 };
+
+template <class T>
+void copy_rows(Matrix<const T> from, int64_t rows, int64_t columns, Matrix<T> to) {
+  for (int64_t i = 0; i < rows; ++i) std::copy_n(from[i], columns, to[i]);
+}
 
 // Stores the transpose of `from` in `to`, or adds it. Both must be padded to whole squares.
 template <class T, bool kAdd = false>

@@ -96,6 +96,24 @@ class Tile {
     set_diagonal(0);
   }
 
+  // The same, through a memo of this many rows. It is read by pair and not by tile, since the
+  // number of threads, and with it the blocks, may have changed since it was filled.
+  void compute(Memo<T> memo, int64_t count) {
+    if (!memo.raw) return compute();
+    T* corner = memo.raw + down->begin * count + across->begin;
+    if (!memo.is_filled) {
+      compute();
+      return copy_rows<T>({matrix.data, matrix.stride}, down->size(), across->size(),
+                          {corner, count});
+    }
+    copy_rows<T>({corner, count}, down->size(), across->size(), matrix);
+    if (is_diagonal()) mirror(matrix, down->size());
+    if (phi_.kind == Kind::kDot) return;
+    set_diagonal(kInfinity<T>);
+    is_direct_ = has_close_pair();
+    set_diagonal(0);
+  }
+
   // In place of compute(), for a caller that has the pairs' values already.
   void assume_nearest(double squared_distance) {
     is_direct_ = phi_.kind != Kind::kDot && !(squared_distance >= trusted());
@@ -178,7 +196,8 @@ class Tile {
                          {first.rows.data + k, first.rows.stride, 1},
                          {second.panel(j, width) + k * kPanel<T>, kPanel<T>}, term,
                          [=](int64_t i, int at, Vec<T> sum) SK_LAMBDA {
-                           store(out[i] + at, (k ? load(out[i] + at) : base(i, j + at)) + factor * sum);
+                           store(out[i] + at,
+                                 (k ? load(out[i] + at) : base(i, j + at)) + factor * sum);
                          });
       }
     }
@@ -189,7 +208,8 @@ class Tile {
     const T *first = down->centred.lengths, *second = across->centred.lengths;
     const bool is_dot = phi_.kind == Kind::kDot;
     fill(down->centred, across->centred, Multiply{}, is_dot ? 1 : -2,
-         [=](int64_t i, int64_t j) SK_LAMBDA { return is_dot ? Vec<T>{} : first[i] + load(second + j); });
+         [=](int64_t i, int64_t j)
+             SK_LAMBDA { return is_dot ? Vec<T>{} : first[i] + load(second + j); });
   }
 
   void direct_product() {
@@ -254,9 +274,8 @@ class Tile {
         }
       };
       if (is_direct_) {
-        const auto term = [=](T weight, Vec<T> row, int64_t i, int at) SK_LAMBDA {
-          return weight * (row - load(anchors[i] + at));
-        };
+        const auto term = [=](T weight, Vec<T> row, int64_t i, int at)
+                              SK_LAMBDA { return weight * (row - load(anchors[i] + at)); };
         panel_product(target.count, left_over, others, weights, right, term, finish);
       } else {
         panel_product(target.count, left_over, others, weights, right, Multiply{}, finish);

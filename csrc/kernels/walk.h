@@ -21,8 +21,10 @@ class Walk {
   Range add(Rows<T> rows, Range places) {
     // A tile holds two blocks, so a round needs twice as many blocks as there are threads.
     const int64_t per_round = workers() == 1 ? 1 : 2 * workers();
-    const int64_t count = round_up(divide_up(places.size() + !places.size(), kMaxBlockRows<T>), per_round);
-    const int64_t size = round_up(std::max<int64_t>(divide_up(places.size(), count), kMinBlockRows), kPanel<T>);
+    const int64_t count =
+        round_up(divide_up(places.size() + !places.size(), kMaxBlockRows<T>), per_round);
+    const int64_t size =
+        round_up(std::max<int64_t>(divide_up(places.size(), count), kMinBlockRows), kPanel<T>);
     const int64_t first = blocks.size();
     for (int64_t begin = places.begin; begin < places.end; begin += size) {
       blocks.push_back({begin, rows.slice({begin, std::min(begin + size, places.end)}), {}});
@@ -79,7 +81,8 @@ class Walk {
   template <class Visit>
   void run_in_any_order(Range down, Range across, const Visit& visit) {
     team_.for_each(down.size() * across.size(), [&](int64_t index, int worker) {
-      const int64_t a = down.begin + index / across.size(), b = across.begin + index % across.size();
+      const int64_t a = down.begin + index / across.size(),
+                    b = across.begin + index % across.size();
       if (down.begin != across.begin || a <= b) visit(start_tile(a, b, worker), worker);
     });
   }

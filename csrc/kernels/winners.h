@@ -10,13 +10,15 @@ template <class T>
 std::vector<std::vector<Segment>> segments_of_blocks(const Walk<T>& walk, Classes classes) {
   std::vector<std::vector<Segment>> all;
   for (const Block<T>& block : walk.blocks) {
-    const int64_t* after = std::upper_bound(classes.offsets, classes.offsets + classes.count, block.begin);
+    const int64_t* after =
+        std::upper_bound(classes.offsets, classes.offsets + classes.count, block.begin);
     std::vector<Segment>& segments = all.emplace_back();
     for (int64_t c = after - classes.offsets - 1; c < classes.count; ++c) {
       if (classes[c].begin >= block.end()) break;
       const int64_t begin = std::max(classes[c].begin, block.begin);
       const int64_t end = std::min(classes[c].end, block.end());
-      segments.push_back({c, begin - block.begin, end - block.begin, end - begin == classes[c].size()});
+      segments.push_back(
+          {c, begin - block.begin, end - block.begin, end - begin == classes[c].size()});
     }
   }
   return all;
@@ -156,7 +158,8 @@ class Winners {
     for (int64_t s = 0; s < count_; ++s) {
       const T* weights = weights_[s];
       const Int<T>* rows = rows_[s];
-      for (int64_t j = 0; j < size; ++j) matrix[rows[j] * winner_step + j * kept_step] += weights[j];
+      for (int64_t j = 0; j < size; ++j)
+        matrix[rows[j] * winner_step + j * kept_step] += weights[j];
     }
   }
 

@@ -7,9 +7,10 @@ A gradient twin *adds* to the `grad` that it is given, so the terms of a loss sh
 Results stay accurate for rows that are close together but far from the mean. A row's distance to
 itself is exactly 0, and a distance of 0 has no gradient. Non-finite rows may give any values, but
 no error and no access out of bounds. No function holds an [n, n] or an [n, K] array of its own,
-except the blocks that it factors.
+except the blocks that it factors, and a `Memo` of at most a few times the size of the rows.
 """
 
+from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple, Protocol
 
@@ -47,6 +48,21 @@ class Table(NamedTuple):
     winners: Tensor | None  # [K, R] int32, for MAX: the row of each class that gave the value
 
 
+@dataclass(slots=True)
+class Memo:
+    """Room for a backend to keep a small batch's products from one pass to the next.
+
+    The calls that share one must have the same rows, and a phi that is DOT in all or in none.
+    """
+
+    raw: Tensor | None = None
+
+    @staticmethod
+    def for_gradient(is_wanted: bool, reduction: Reduction) -> "Memo | None":
+        """A maximum's gradient needs only its winners."""
+        return Memo() if is_wanted and reduction != Reduction.MAX else None
+
+
 class Backend(Protocol):
     def takes(self, tensor: Tensor) -> bool:
         """Whether it can run on this tensor's device."""
@@ -67,7 +83,9 @@ class Backend(Protocol):
     ) -> tuple[Tensor, Tensor | None]:
         """New gradients for x and y, given the `values` that `pairwise` returned."""
 
-    def row_reduce(self, rows: Tensor, groups: Groups, phi: Phi, reduction: Reduction) -> Tensor:
+    def row_reduce(
+        self, rows: Tensor, groups: Groups, phi: Phi, reduction: Reduction, memo: Memo | None = None
+    ) -> Tensor:
         """[2, n]: each row's SUM or LOGSUMEXP over the rest of its class, and over other classes.
 
         An empty LOGSUMEXP is -inf.
@@ -82,10 +100,17 @@ class Backend(Protocol):
         values: Tensor,
         upstream: Tensor,
         grad: Tensor,
+        memo: Memo | None = None,
     ) -> None: ...
 
     def class_reduce(
-        self, rows: Tensor, groups: Groups, phi: Phi, reduction: Reduction, panel: range
+        self,
+        rows: Tensor,
+        groups: Groups,
+        phi: Phi,
+        reduction: Reduction,
+        panel: range,
+        memo: Memo | None = None,
     ) -> Table:
         """The reduction over each class, the row itself included, for each row of the panel."""
 
@@ -99,6 +124,7 @@ class Backend(Protocol):
         table: Table,
         upstream: Tensor,
         grad: Tensor,
+        memo: Memo | None = None,
     ) -> None: ...
 
     def weighted_total(

@@ -96,7 +96,8 @@ class FacilityLocation(SetFunction):
 
 def _weigh_by_rank(by_rank: Tensor) -> Weigh:
     def weigh(table: Tensor, panel: range) -> Tensor:
-        order = table.argsort(dim=0, descending=True, stable=True)
-        return torch.empty_like(table).scatter_(0, order, by_rank[:, None].expand_as(table))
+        by_row = table.T.contiguous()  # sorts twice as fast
+        order = by_row.argsort(dim=1, descending=True, stable=True)
+        return torch.empty_like(by_row).scatter_(1, order, by_rank.expand_as(by_row)).T
 
     return weigh

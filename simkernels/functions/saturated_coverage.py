@@ -59,8 +59,8 @@ class SaturatedCoverage(SetFunction):
         def weigh(sums: Tensor, panel: range) -> Tensor:
             """Each minimum is its sum or the cap, so the value is linear once that is known."""
             cap = self._cap(sums)
-            is_below = (sums < cap).to(sums.dtype)
-            weights = is_below + self.alpha * (classes - is_below.sum(0))
+            is_below = torch.lt(sums, cap, out=torch.empty_like(sums))
+            weights = is_below.add_(classes - is_below.sum(0), alpha=self.alpha)
             if not mi_weight:
                 return ti_weight * weights
             # For each class, how many others stay below the cap together with it.

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from simkernels import checks
 from simkernels.backends.contract import PairWeights, Reduction
-from simkernels.batch import Batch
+from simkernels.batch import Batch, upload
 from simkernels.losses.base import Loss
-from simkernels.ops.reductions import logsumexp_total, weighted_total
+from simkernels.ops.reductions import row_total, weighted_total
 from simkernels.similarity import Kind, Phi
 
 
@@ -37,5 +37,9 @@ class SupConLoss(Loss):
         phi = Phi(Kind.DOT, 1 / self.temperature)
         shares, none = is_anchor / anchors, np.zeros(len(counts))
         positives = PairWeights(shares / np.minimum(1 - counts, -1), none, none, with_self=False)
-        repulsion = logsumexp_total(batch, phi, shares.repeat(counts))
+        # With all rows as one class, a row's own class is every other row.
+        slopes = upload(np.array([shares, none]).repeat(counts, 1), batch.rows)
+        repulsion = row_total(
+            batch.merged(), phi, Reduction.LOGSUMEXP, lambda lse: (lse[0].dot(slopes[0]), slopes)
+        )
         return repulsion + weighted_total(batch, phi, Reduction.SUM, positives)

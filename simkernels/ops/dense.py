@@ -1,15 +1,19 @@
 """The public ops that take no labels."""
 
+import functools
+import itertools
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from simkernels import checks
 from simkernels.backends import backend_for
+from simkernels.backends.contract import Gathered
 from simkernels.ops.autograd import differentiable
 from simkernels.ops.compiled import outside_graph
-from simkernels.ops.entry import gather, guarded, retry_in_float64
+from simkernels.ops.entry import retry_in_float64
 from simkernels.ops.logdet import stack_logdets
 from simkernels.similarity import Kind, Phi, Similarity, check_similarity
 
@@ -33,29 +37,42 @@ def pairwise_similarity(x: Tensor, y: Tensor | None = None, *, similarity: Simil
 @outside_graph
 def _pairwise(x: Tensor, y: Tensor | None, phi: Phi, unit_length: bool) -> Tensor:
     if y is None or y is x:
-        sides = [gather(checks.matrix("x", x), None, unit_length)]
-    else:
-        checks.matching_matrices(("x", "y"), x, y)
-        sides = [gather(side, None, unit_length) for side in (x, y)]
-    values = pairwise(phi, *(rows for rows, _ in sides))
-    for _, guard in sides:
-        values = guarded(values, guard)
-    return values
+        return pairwise(phi, checks.matrix("x", x), unit_length=unit_length)
+    checks.matching_matrices(("x", "y"), x, y)
+    return pairwise(phi, x, y, unit_length=unit_length)
 
 
-def pairwise(phi: Phi, *sides: Tensor) -> Tensor:
-    """phi between two sets of working rows, or within one."""
+def pairwise(phi: Phi, *sides: Tensor, unit_length: bool = False) -> Tensor:
+    """phi between two sets of rows, or within one, as a single node of the graph."""
     backend = backend_for(sides[0])
-    count = len(sides)
 
-    def pullback(upstream: Tensor, x: Tensor, y: Tensor | None, values: Tensor) -> Any:
-        return backend.pairwise_grad(x, y, phi, values, upstream.contiguous())[:count]
+    def pullback(upstream: Tensor, values: Tensor, *saved: Any) -> Any:
+        gathered = [Gathered(*saved[start : start + 3]) for start in range(0, len(saved), 3)]
+        grads = backend.pairwise_grad(*_rows(gathered), phi, values, upstream.contiguous())
+        if not unit_length and all(side.guard is None for side in gathered):
+            return grads[: len(gathered)]
+        scale = _guarded(upstream.new_ones(()), gathered)
+        return [
+            backend.scatter(grad, scale, side, None, len(grad))
+            for side, grad in zip(gathered, grads, strict=False)
+            if grad is not None
+        ]
 
-    def forward(wants_grad: bool, x: Tensor, y: Tensor | None = None) -> Any:
-        values = backend.pairwise(x, y, phi)
-        return values, pullback, (x, y, values)
+    def forward(wants_grad: bool, *sides: Tensor) -> Any:
+        gathered = [backend.gather(side, None, unit_length) for side in sides]
+        values = _guarded(backend.pairwise(*_rows(gathered), phi), gathered)
+        return values, pullback, (values, *itertools.chain(*gathered))
 
     return differentiable(forward, *sides)
+
+
+def _rows(sides: list[Gathered]) -> tuple[Tensor, Tensor | None]:
+    return sides[0].rows, sides[1].rows if len(sides) == 2 else None
+
+
+def _guarded(result: Tensor, sides: list[Gathered]) -> Tensor:
+    guards = [side.guard for side in sides if side.guard is not None]
+    return result.mul_(functools.reduce(torch.mul, guards)) if guards else result
 
 
 @outside_graph

@@ -7,14 +7,13 @@ The others are differentiable.
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from simkernels.backends import backend_for, closed_forms
-from simkernels.backends.contract import PairWeights, Reduction, Table
+from simkernels.backends.contract import Memo, PairWeights, Reduction, Table
 from simkernels.backends.panels import Weigh, panels, total_by_panels
-from simkernels.batch import Batch, Floats, upload
+from simkernels.batch import Batch
 from simkernels.ops.autograd import differentiable
 from simkernels.similarity import Kind, Phi
 
@@ -29,41 +28,55 @@ def weighted_total(
     return backend.weighted_total(batch, phi, reduction, weights)
 
 
-def logsumexp_total(batch: Batch, phi: Phi, weights: Floats) -> Tensor:
-    """The sum over rows i of weights[i] * logsumexp(phi(i, j) for j != i). Needs two rows."""
-    rows, whole, backend = batch.rows, batch.merged().groups, backend_for(batch.rows)
-    values = backend.row_reduce(rows, whole, phi, Reduction.LOGSUMEXP)
-    upstream = upload(np.array([weights, 0 * weights]), rows)  # there is no other class
-    if batch.grad is not None:
-        backend.row_reduce_grad(rows, whole, phi, Reduction.LOGSUMEXP, values, upstream, batch.grad)
-    return values[0].dot(upstream[0])
+def row_total(
+    batch: Batch,
+    phi: Phi,
+    reduction: Reduction,
+    summarise: Callable[[Tensor], tuple[Tensor, Tensor]],
+    memo: Memo | None = None,
+) -> Tensor:
+    """A scalar of `row_reduce`. summarise(values [2, n]) gives it, and its slope in each value."""
+    rows, groups, grad = batch.rows, batch.groups, batch.grad
+    if phi.kind == Kind.DOT and reduction == Reduction.SUM:
+        with torch.set_grad_enabled(grad is not None):
+            leaf = rows.detach().requires_grad_()
+            values = phi.gain * closed_forms.row_dots(leaf, groups)
+        total, slopes = summarise(values.detach())
+        if grad is not None:
+            grad += torch.autograd.grad(values, leaf, slopes)[0]
+        return total
+    backend, memo = backend_for(rows), memo or Memo.for_gradient(grad is not None, reduction)
+    values = backend.row_reduce(rows, groups, phi, reduction, memo)
+    total, slopes = summarise(values)
+    if grad is not None:
+        backend.row_reduce_grad(rows, groups, phi, reduction, values, slopes, grad, memo)
+    return total
 
 
-def farthest_pair(batch: Batch) -> Tensor:
-    """[2, d]: the two rows that lie farthest apart. Differentiable."""
-    rows, whole, phi = batch.rows, batch.merged().groups, Phi(Kind.SQUARED_DISTANCE)
+def farthest_pair(batch: Batch, memo: Memo) -> tuple[Tensor, Tensor]:
+    """The largest distance between two rows, and those rows' places, [2]. Not differentiable."""
+    rows, whole = batch.rows, batch.merged().groups
     reach, winners = backend_for(rows).class_reduce(
-        rows.detach(), whole, phi, Reduction.MAX, range(len(rows))
+        rows, whole, Phi(Kind.DISTANCE), Reduction.MAX, range(len(rows)), memo
     )
     assert winners is not None
-    first = reach.argmax(1)
-    return rows.index_select(0, torch.cat([first, winners[0].index_select(0, first).long()]))
+    largest, first = reach.max(1)
+    return largest, torch.cat([first, winners[0].index_select(0, first)])
 
 
 def row_reduce(batch: Batch, phi: Phi, reduction: Reduction) -> Tensor:
     """[2, n]: each row's reduction over the rest of its class, and over the other classes."""
     backend, groups = backend_for(batch.rows), batch.groups
-    if phi.kind == Kind.DOT and reduction == Reduction.SUM:
-        return phi.gain * closed_forms.row_dots(batch.rows, groups)
 
-    def pullback(upstream: Tensor, rows: Tensor, values: Tensor) -> tuple[Tensor]:
-        grad = torch.zeros_like(rows)
-        backend.row_reduce_grad(rows, groups, phi, reduction, values, upstream.contiguous(), grad)
+    def pullback(upstream: Tensor, rows: Tensor, values: Tensor, raw: Tensor | None) -> Any:
+        grad, upstream = torch.zeros_like(rows), upstream.contiguous()
+        backend.row_reduce_grad(rows, groups, phi, reduction, values, upstream, grad, Memo(raw))
         return (grad,)
 
     def forward(wants_grad: bool, rows: Tensor) -> Any:
-        values = backend.row_reduce(rows, groups, phi, reduction)
-        return values, pullback, (rows, values)
+        memo = Memo.for_gradient(wants_grad, reduction)
+        values = backend.row_reduce(rows, groups, phi, reduction, memo)
+        return values, pullback, (rows, values, memo and memo.raw)
 
     return differentiable(forward, batch.rows)
 
@@ -81,16 +94,17 @@ def class_reduce(batch: Batch, phi: Phi, reduction: Reduction) -> Tensor:
     """[K, n]: each row's reduction over each class."""
     backend, groups, panel = backend_for(batch.rows), batch.groups, range(len(batch.rows))
 
-    def pullback(upstream: Tensor, rows: Tensor, *table: Any) -> tuple[Tensor]:
-        grad = torch.zeros_like(rows)
+    def pullback(upstream: Tensor, rows: Tensor, raw: Tensor | None, *table: Any) -> Any:
+        grad, memo = torch.zeros_like(rows), None if raw is None else Memo(raw)
         backend.class_reduce_grad(
-            rows, groups, phi, reduction, panel, Table(*table), upstream.contiguous(), grad
+            rows, groups, phi, reduction, panel, Table(*table), upstream.contiguous(), grad, memo
         )
         return (grad,)
 
     def forward(wants_grad: bool, rows: Tensor) -> Any:
-        table = backend.class_reduce(rows, groups, phi, reduction, panel)
-        return table.values, pullback, (rows, *table)
+        memo = Memo.for_gradient(wants_grad, reduction)
+        table = backend.class_reduce(rows, groups, phi, reduction, panel, memo)
+        return table.values, pullback, (rows, memo and memo.raw, *table)
 
     return differentiable(forward, batch.rows)
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from simkernels.backends.contract import Gathered, PairWeights, Reduction, Table
+from simkernels.backends.contract import Gathered, Memo, PairWeights, Reduction, Table
 from simkernels.batch import Batch, Floats, Groups, Integers
 from simkernels.similarity import Phi
 
@@ -80,9 +80,25 @@ def pairwise_grad(
     return grads
 
 
-def row_reduce(rows: Tensor, groups: Groups, phi: Phi, reduction: Reduction) -> Tensor:
+def _memo(
+    memo: Memo | None, rows: Tensor, panel: range | None = None
+) -> tuple[Tensor | None, bool]:
+    """Where a kernel keeps the raw values, and whether they are there already."""
+    size, width = rows.shape
+    # Half of the matrix is ever touched, so this is at most 2 MiB or four times the rows.
+    if memo is None or size > max(1024, 8 * width) or (panel is not None and len(panel) < size):
+        return None, False
+    is_filled = memo.raw is not None
+    if not is_filled:
+        memo.raw = rows.new_empty(size, size)
+    return memo.raw, is_filled
+
+
+def row_reduce(
+    rows: Tensor, groups: Groups, phi: Phi, reduction: Reduction, memo: Memo | None = None
+) -> Tensor:
     values = rows.new_empty(2, rows.shape[0])
-    _KERNELS[rows.dtype].row_reduce(rows, groups.offsets, phi, reduction, values)
+    _KERNELS[rows.dtype].row_reduce(rows, groups.offsets, phi, reduction, _memo(memo, rows), values)
     return values
 
 
@@ -94,19 +110,26 @@ def row_reduce_grad(
     values: Tensor,
     upstream: Tensor,
     grad: Tensor,
+    memo: Memo | None = None,
 ) -> None:
     _KERNELS[rows.dtype].row_reduce_grad(
-        rows, groups.offsets, phi, reduction, values, upstream, grad
+        rows, groups.offsets, phi, reduction, _memo(memo, rows), values, upstream, grad
     )
 
 
 def class_reduce(
-    rows: Tensor, groups: Groups, phi: Phi, reduction: Reduction, panel: range
+    rows: Tensor,
+    groups: Groups,
+    phi: Phi,
+    reduction: Reduction,
+    panel: range,
+    memo: Memo | None = None,
 ) -> Table:
     values = rows.new_empty(len(groups), len(panel))
     winners = torch.empty_like(values, dtype=torch.int32) if reduction == Reduction.MAX else None
+    kept = _memo(memo, rows, panel)
     _KERNELS[rows.dtype].class_reduce(
-        rows, groups.offsets, phi, reduction, panel.start, values, winners
+        rows, groups.offsets, phi, reduction, kept, panel.start, values, winners
     )
     return Table(values, winners)
 
@@ -120,9 +143,11 @@ def class_reduce_grad(
     table: Table,
     upstream: Tensor,
     grad: Tensor,
+    memo: Memo | None = None,
 ) -> None:
+    kept = _memo(memo, rows, panel)
     _KERNELS[rows.dtype].class_reduce_grad(
-        rows, groups.offsets, phi, reduction, panel.start, *table, upstream, grad
+        rows, groups.offsets, phi, reduction, kept, panel.start, *table, upstream, grad
     )
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from simkernels.backends import closed_forms, reference
-from simkernels.backends.contract import PairWeights, Reduction, Table
+from simkernels.backends.contract import Memo, PairWeights, Reduction, Table
 from simkernels.backends.panels import panels, total_by_panels
 from simkernels.backends.reference.pairs import is_self, panel_values
 from simkernels.batch import Batch, Groups, upload
@@ -34,7 +34,9 @@ def _parts(panel: range, classes: Tensor) -> Tensor:
     return torch.stack([same & ~is_self(panel, classes), ~same])
 
 
-def row_reduce(rows: Tensor, groups: Groups, phi: Phi, reduction: Reduction) -> Tensor:
+def row_reduce(
+    rows: Tensor, groups: Groups, phi: Phi, reduction: Reduction, memo: Memo | None = None
+) -> Tensor:
     classes = upload(groups.classes(), rows)
     values = rows.new_empty(2, len(rows))
     for panel, tile in _tiles(rows, phi, range(len(rows))):
@@ -55,6 +57,7 @@ def row_reduce_grad(
     values: Tensor,
     upstream: Tensor,
     grad: Tensor,
+    memo: Memo | None = None,
 ) -> None:
     classes = upload(groups.classes(), rows)
 
@@ -68,7 +71,12 @@ def row_reduce_grad(
 
 
 def class_reduce(
-    rows: Tensor, groups: Groups, phi: Phi, reduction: Reduction, panel: range
+    rows: Tensor,
+    groups: Groups,
+    phi: Phi,
+    reduction: Reduction,
+    panel: range,
+    memo: Memo | None = None,
 ) -> Table:
     classes = upload(groups.classes(), rows)
     index = torch.arange(len(rows), dtype=torch.int32, device=rows.device)
@@ -105,6 +113,7 @@ def class_reduce_grad(
     table: Table,
     upstream: Tensor,
     grad: Tensor,
+    memo: Memo | None = None,
 ) -> None:
     classes = upload(groups.classes(), rows)
 
