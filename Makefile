@@ -7,7 +7,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 SOURCES := setup.py $(wildcard csrc/*.cpp csrc/*.h csrc/kernels/*.h)
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench test-gpu bench-gpu
 
 demo: $(VENV)/.built
 	$(BIN)/simkernels demo
@@ -22,6 +22,15 @@ lint: $(VENV)/.dev
 
 bench: $(VENV)/.dev $(VENV)/.built
 	$(BIN)/pytest benchmarks
+
+# These two install and build nothing, so that they run on a GPU machine with no network.
+GPU_PYTHON ?= $(firstword $(wildcard $(BIN)/python) $(PYTHON))
+
+test-gpu:
+	SIMKERNELS_TEST=cuda $(GPU_PYTHON) -m pytest -n auto --maxprocesses 8
+
+bench-gpu:
+	$(GPU_PYTHON) -m benchmarks.gpu
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
