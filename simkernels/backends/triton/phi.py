@@ -58,8 +58,14 @@ def phi_slope(phi: tl.tuple, value: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def share_of(logsumexp: tl.tensor, value: tl.tensor) -> tl.tensor:
-    """A term's weight in the gradient of a logsumexp. Rounding must not lift it above 1."""
-    return tl.exp(tl.minimum(value - logsumexp, 0.0))
+    """A term's weight in the gradient of a logsumexp.
+
+    A product and its mirror image may differ in their last bits. A term that is within that
+    rounding of the whole has all the weight, or the error would grow with the size of the values.
+    """
+    roundings: tl.constexpr = 2.0 ** (2 - value.dtype.fp_mantissa_width)
+    gap = value - logsumexp
+    return tl.exp(tl.where(gap > -roundings * tl.abs(logsumexp), 0.0, gap))
 
 
 @triton.jit
