@@ -41,6 +41,16 @@ class Team {
     });
   }
 
+  // The same in one run of indices for each thread, for short and even work. Steps that split the
+  // same rows this way find them in their own core's cache.
+  template <class Task>
+  void for_each_in_runs(int64_t count, const Task& task) const {
+    for_each(size_, [&](int64_t run, int) {
+      for (int64_t index = count * run / size_; index < count * (run + 1) / size_; ++index)
+        task(index);
+    });
+  }
+
   // Waits for an earlier task to bring `counter` to `value`. False if the call has failed.
   bool wait_for(const std::atomic<int>& counter, int value) const;
 

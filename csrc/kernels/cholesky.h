@@ -112,7 +112,7 @@ class Cholesky {
           const bool is_first = begin == depths(j).begin;
           panel_product<T>(
               bottom - top, columns.end - j, end - begin, {left[begin] + top, 1, left.stride},
-              {right[begin] + j, right.stride}, Multiply{},
+              {right[begin] + j, right.stride}, {}, Multiply{},
               [=](int64_t i, int at, Vec<T> sum) SK_LAMBDA {
                 T* entry = corner[i] + at;
                 store(entry, !kSet ? load(entry) - sum : is_first ? sum : load(entry) + sum);

@@ -6,7 +6,7 @@ constexpr int kStripRows = 6;
 constexpr int kPanelVectors = SK_REGISTERS / 8;
 
 template <class T>
-constexpr int kPanel = kLanes<T> * kPanelVectors;
+constexpr int kPanel = kLanes<T>* kPanelVectors;
 // Columns are padded to half a panel, the narrowest that the register tile comes.
 template <class T>
 constexpr int kColumnUnit = kPanel<T> / 2;
@@ -55,11 +55,32 @@ SK_INLINE void register_tile(int64_t i, Left<T> left, Matrix<const T> right, int
   }
 }
 
+// What the next panel's product will touch. Other cores wrote much of it, and where cores share no
+// cache, fetching it ahead saves a tenth of a small batch's time. Either part may be null.
+template <class T>
+struct NextPanel {
+  const T* right = nullptr;
+  Matrix<T> out;
+};
+
+template <bool kForWriting, class T>
+SK_INLINE void prefetch_panel_row(const T* entries) {
+  SK_UNROLL for (int byte = 0; byte < kPanelVectors * SK_VECTOR_BYTES; byte += kCacheLine) {
+    __builtin_prefetch(reinterpret_cast<const char*>(entries) + byte, kForWriting, 2);
+  }
+}
+
 template <int kVectors, class T, class Term, class Finish>
 __attribute__((noinline)) void strips(int64_t rows, Left<T> left, Matrix<const T> right,
-                                      int64_t depth, const Term term, const Finish finish) {
+                                      int64_t depth, NextPanel<T> next, const Term term,
+                                      const Finish finish) {
+  const int fetches = next.right ? std::min<int>(divide_up(depth * kStripRows, rows), 24) : 0;
   int64_t i = 0;
-  for (; i + kStripRows <= rows; i += kStripRows) {
+  for (int64_t k = 0; i + kStripRows <= rows; i += kStripRows) {
+    for (int r = 0; next.out.data && r < kStripRows; ++r) prefetch_panel_row<true>(next.out[i + r]);
+    for (const int64_t end = std::min(depth, k + fetches); k < end; ++k) {
+      prefetch_panel_row<false>(next.right + k * right.stride);
+    }
     register_tile<kStripRows, kVectors>(i, left, right, depth, term, finish);
   }
   if ((rows - i) & 4) register_tile<4, kVectors>(i, left, right, depth, term, finish), i += 4;
@@ -71,10 +92,11 @@ __attribute__((noinline)) void strips(int64_t rows, Left<T> left, Matrix<const T
 // `columns` is how many columns remain from the panel's start.
 template <class T, class Term, class Finish>
 SK_INLINE void panel_product(int64_t rows, int64_t columns, int64_t depth, Left<T> left,
-                             Matrix<const T> right, const Term& term, const Finish& finish) {
+                             Matrix<const T> right, NextPanel<T> next, const Term& term,
+                             const Finish& finish) {
   if (columns > kColumnUnit<T>) {
-    strips<kPanelVectors>(rows, left, right, depth, term, finish);
+    strips<kPanelVectors>(rows, left, right, depth, next, term, finish);
   } else {
-    strips<kPanelVectors / 2>(rows, left, right, depth, term, finish);
+    strips<kPanelVectors / 2>(rows, left, right, depth, next, term, finish);
   }
 }

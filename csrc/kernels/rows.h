@@ -41,15 +41,10 @@ SK_INLINE T inverse_length(const T* row, int64_t width) {
 
 template <class T, class Visit>
 void for_each_gathered_row(Team team, Gathered<T> gathered, const Visit& visit) {
-  const int64_t rows_per_task = divide_up(8192, gathered.width);
   // Moving an entry through memory takes as long as several multiply-adds.
   team.for_work(8.0 * gathered.count * gathered.width)
-      .for_each(divide_up(gathered.count, rows_per_task), [&](int64_t task, int) {
-        const int64_t end = std::min(gathered.count, (task + 1) * rows_per_task);
-        for (int64_t i = task * rows_per_task; i < end; ++i) {
-          visit(i, gathered.order ? gathered.order[i] : i);
-        }
-      });
+      .for_each_in_runs(gathered.count,
+                        [&](int64_t i) { visit(i, gathered.order ? gathered.order[i] : i); });
 }
 
 template <class T>

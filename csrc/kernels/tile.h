@@ -192,9 +192,11 @@ class Tile {
       for (int64_t j = 0; j < columns; j += kPanel<T>) {
         const int64_t rows = is_diagonal() ? std::min(columns, j + kPanel<T>) : down->size();
         const Matrix<T> out{matrix.data + j, matrix.stride};
+        const T* next =
+            j + kPanel<T> < columns ? second.panel(j + kPanel<T>, width) + k * kPanel<T> : nullptr;
         panel_product<T>(rows, columns - j, std::min(depth, width - k),
                          {first.rows.data + k, first.rows.stride, 1},
-                         {second.panel(j, width) + k * kPanel<T>, kPanel<T>}, term,
+                         {second.panel(j, width) + k * kPanel<T>, kPanel<T>}, {next, {}}, term,
                          [=](int64_t i, int at, Vec<T> sum) SK_LAMBDA {
                            store(out[i] + at,
                                  (k ? load(out[i] + at) : base(i, j + at)) + factor * sum);
@@ -265,6 +267,8 @@ class Tile {
       const Matrix<T> grad{target.grad + k, width}, anchors{own.rows.data + k, own.rows.stride};
       const Matrix<const T> right{other.rows.data + k, other.rows.stride};
       const int64_t left_over = width - k;
+      NextPanel<T> next;
+      if (left_over > kPanel<T>) next = {right.data + kPanel<T>, {grad.data + kPanel<T>, width}};
       const auto finish = [=](int64_t i, int at, Vec<T> sum) SK_LAMBDA {
         sum -= sums[i] * load(anchors[i] + at);
         if (at + kLanes<T> <= left_over) {
@@ -276,9 +280,9 @@ class Tile {
       if (is_direct_) {
         const auto term = [=](T weight, Vec<T> row, int64_t i, int at)
                               SK_LAMBDA { return weight * (row - load(anchors[i] + at)); };
-        panel_product(target.count, left_over, others, weights, right, term, finish);
+        panel_product(target.count, left_over, others, weights, right, next, term, finish);
       } else {
-        panel_product(target.count, left_over, others, weights, right, Multiply{}, finish);
+        panel_product(target.count, left_over, others, weights, right, next, Multiply{}, finish);
       }
     }
   }

@@ -41,7 +41,7 @@ class Walk {
     }
     T* memory = packed_memory_.reserve(starts_.back());
     const T* centre = phi_.kind == Kind::kDot ? nullptr : rough_centre();
-    team_.for_each(blocks.size(), [&](int64_t b, int) {
+    team_.for_each_in_runs(blocks.size(), [&](int64_t b) {
       blocks[b].centred.fill(memory + starts_[b], blocks[b].source, centre);
     });
   }
