@@ -1,5 +1,6 @@
 """The geometry report's figures, against geometries that are known by construction."""
 
+import itertools
 import json
 import math
 
@@ -7,6 +8,8 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from sklearn.datasets import load_digits
+from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 
 from simkernels.analysis import geometry_report
 from simkernels.analysis.report import neighbours
@@ -71,6 +74,21 @@ def test_it_finds_the_planted_classes_and_ranks_them_first():
     for by in (None, *OVERLAPS):
         assert [(p.first, p.second) for p in report.ranked_pairs(1, by)] == [(6, 7)]
     assert report.tau == pytest.approx(8**0.5, rel=0.05)
+
+
+def test_a_tight_rare_class_inside_a_large_one_is_crowded():
+    report = geometry_report(*blobs(np.zeros((2, 16)), [500, 5], np.array([[1], [0.7]])))
+    assert report[1].crowding < 0.25 and report[1].findings == ("rare", "crowded")
+
+
+def test_covariance_follows_fisher_s_ratio_on_images_with_rarely_lit_pixels():
+    z, labels = load_digits(return_X_y=True)
+    weights = LinearDiscriminantAnalysis(solver="lsqr", shrinkage=0.01).fit(z, labels).coef_
+    report = geometry_report(z, labels)
+    for a, b in itertools.combinations(range(10), 2):
+        one, other = (z[labels == c] @ (weights[a] - weights[b]) for c in (a, b))
+        ratio = (one.mean() - other.mean()) ** 2 / ((one.var() + other.var()) / 2)
+        assert report.covariance[a, b] == pytest.approx(1 / (1 + ratio / 4), abs=0.03)
 
 
 def test_covariance_tells_a_gap_along_the_long_axis_from_one_across_it():

@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,6 +20,8 @@ __all__ = ["ClassFigures", "GeometryReport", "PairFigures", "geometry_report"]
 COLLAPSED, LOOSE = 0.25, 1.5  # of the typical spread
 RARE = 0.2  # of the mean count
 CROWDED = 0.25
+# A few rows that happen to lie close together hide their crowding, but not their overlaps.
+ENGULFED = 0.5
 _POINT = 1e-4  # of the usual distance to the nearest class: a smaller spread is no spread
 
 
@@ -47,6 +50,14 @@ def geometry_report(
     def matrix(overlaps: Tensor) -> Floats:
         return overlaps.fill_diagonal_(1).masked_fill(single | single[:, None], torch.nan).numpy()
 
+    gaps = separations(moments.means, variances, moments.counts)
+    overlaps = {
+        "centroid": matrix((-gaps / (2 * scale**2)).exp()),
+        # LogDetMI falls as -log(1 + M / 4) with the Mahalanobis separation M.
+        "covariance": matrix(1 / (1 + mahalanobis_separations(moments) / 4)),
+        "nearest_mode": matrix(neighbours.overlaps()),
+    }
+    engulfed = np.all([overlap > ENGULFED for overlap in overlaps.values()], axis=0)
     per_class = zip(
         names,
         batch.groups.counts.tolist(),
@@ -68,21 +79,19 @@ def geometry_report(
             dimensions=dimensions,
             crowding=crowding,
             neighbour=names[nearest],
-            findings=_findings(relative, count / mean_count, crowding),
+            findings=_findings(relative, count / mean_count, crowding, engulfed[own, nearest]),
         )
-        for name, count, spread, relative, dimensions, crowding, nearest in per_class
+        for own, (name, count, spread, relative, dimensions, crowding, nearest) in enumerate(
+            per_class
+        )
     )
-    gaps = separations(moments.means, variances, moments.counts)
     return GeometryReport(
         rows=len(batch.rows),
         ignored_rows=ignored,
         width=batch.rows.shape[1],
         tau=scale * unit,
         classes=classes,
-        centroid=matrix((-gaps / (2 * scale**2)).exp()),
-        # LogDetMI falls as -log(1 + M / 4) with the Mahalanobis separation M.
-        covariance=matrix(1 / (1 + mahalanobis_separations(moments) / 4)),
-        nearest_mode=matrix(neighbours.overlaps()),
+        **overlaps,
     )
 
 
@@ -101,11 +110,13 @@ def _optional(figures: Tensor, lacking: Tensor) -> list[float | None]:
     return [None if no else x for x, no in zip(figures.tolist(), lacking.tolist(), strict=True)]
 
 
-def _findings(spread: float | None, count: float, crowding: float | None) -> tuple[str, ...]:
+def _findings(
+    spread: float | None, count: float, crowding: float | None, engulfed: bool
+) -> tuple[str, ...]:
     tests = {
         "collapsed": spread is not None and spread < COLLAPSED,
         "loose": spread is not None and spread > LOOSE,
         "rare": count < RARE,
-        "crowded": crowding is not None and crowding > CROWDED,
+        "crowded": engulfed or (crowding is not None and crowding > CROWDED),
     }
     return tuple(finding for finding, holds in tests.items() if holds)

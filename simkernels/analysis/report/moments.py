@@ -99,8 +99,11 @@ def _whiten(moments: Moments) -> tuple[Tensor, Tensor, Tensor]:
     weights = (shares / moments.counts)[moments.classes]  # [n]
     scatter = moments.residuals.T @ (moments.residuals * weights[:, None])
     means = moments.means - moments.means.mean(dim=0)
-    # The ridge follows each column's own scale, and fades as the rows outnumber the columns.
-    scales = scatter.diagonal() + 1e-6 * means.square().sum(dim=0)
+    # The ridge follows each column's own scale, and fades as the rows outnumber the columns. It is
+    # larger for a heavy-tailed column, such as a rarely lit pixel, whose few rows would rule.
+    kurtosis = weights.sum() * (weights @ moments.residuals.pow(4)) / scatter.diagonal().square()
+    scales = scatter.diagonal() * (kurtosis / 3).nan_to_num(1.0, 1.0).clamp(min=1)
+    scales += 1e-6 * means.square().sum(dim=0)
     scatter.diagonal().add_(torch.where(scales > 0, scales * width / free.sum(), 1.0))
     upper = torch.linalg.cholesky(scatter, upper=True)
     means, residuals = (

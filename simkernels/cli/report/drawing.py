@@ -87,7 +87,7 @@ def _bars(
     part: SubFigure, report: GeometryReport, classes: Sequence[ClassFigures], title: str
 ) -> None:
     named = len(classes) <= NAMED_CLASSES
-    key = f"red: a finding, past the dashed line; hatched or ~: under {FEW_ROWS} rows, so rough"
+    key = f"red: a finding; dashed: its threshold; hatched or ~: under {FEW_ROWS} rows, so rough"
     part.suptitle(f"{title}  ({key})" if named else title, size=11)
     limits = [RARE * report.rows / len(report.classes)], [COLLAPSED, LOOSE], [CROWDED]
     panels = part.subplots(1, 3, sharey=named)

@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from simkernels.analysis.report import COLLAPSED, CROWDED, LOOSE, RARE
+from simkernels.analysis.report import COLLAPSED, CROWDED, ENGULFED, LOOSE, RARE
 from simkernels.analysis.report.neighbours import SHOWN
 from simkernels.analysis.report.result import FEW_ROWS, OVERLAPS, GeometryReport
 
@@ -18,7 +18,8 @@ _KEY = f"""\
 spread    radius over the typical class's; collapsed under {COLLAPSED}, loose over {LOOSE}
 dims      how many directions it varies in
 crowding  share of its rows that lie nearer to another class, when each class
-          shows {SHOWN} rows; crowded over {CROWDED:.0%}
+          shows {SHOWN} rows; crowded over {CROWDED:.0%}, or if all its overlaps
+          with the neighbour pass {ENGULFED}
 rare      under {RARE:.0%} of the mean number of rows
 overlap   from 0, far apart, to 1, not told apart
 ~ and -   under {FEW_ROWS} rows: the figure is rough (~), or cannot be had (-)"""
