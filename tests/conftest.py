@@ -7,9 +7,11 @@ that: `everything` runs them all and compiles every variant, and `cuda` runs the
 import contextlib
 import importlib.util
 import os
+import re
 import zlib
 from collections import defaultdict
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -55,12 +57,17 @@ if MODE == "cuda":
     os.environ.pop("TRITON_INTERPRET", None)
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # for deterministic mode
     BACKENDS = TARGETS = [Backend("triton", "cuda")]
-    collect_ignore = ["test_backends.py"]  # it imports the C++ extension
+    # The first imports the C++ extension, and the others may import packages that are not needed.
+    collect_ignore = ["test_backends.py"] + [
+        path.name
+        for path in Path(__file__).parent.glob("test_*.py")
+        if not re.search(r"backend\b|\btarget\b", path.read_text())
+    ]
 else:
     from simkernels.backends import cpu
 
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
-    INTERPRETED = [Backend("triton")] if HAS_TRITON and os.environ.get("TRY_TRITON") else []
+    INTERPRETED = [Backend("triton")] if HAS_TRITON else []
     BACKENDS = [Backend("reference"), Backend("cpu"), *INTERPRETED]
     TARGETS = [
         *(backend for backend in BACKENDS if backend.name != "cpu"),
