@@ -4,6 +4,7 @@ python -m benchmarks.distributed
 """
 
 import math
+import multiprocessing
 import os
 import statistics
 import sys
@@ -15,8 +16,8 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
-import torch.multiprocessing as mp
 from torch import Tensor, nn
+from torch.multiprocessing.spawn import start_processes
 
 import simkernels as sk
 
@@ -95,11 +96,11 @@ def main() -> None:
     print(f"{os.cpu_count()} cores, torch {torch.__version__}. Wall ms (CPU ms of one rank).\n")
     print("| Ranks | Rows a rank | Gather | Bare loss on all rows | DistributedLoss |")
     print("| --- | --- | --- | --- | --- |", flush=True)
-    mp.set_forkserver_preload(["simkernels"])
+    multiprocessing.set_forkserver_preload(["simkernels"])
     for size in WORLD_SIZES:
         with tempfile.TemporaryDirectory() as folder:
             arguments = size, Path(folder) / "store"
-            mp.start_processes(run_rank, arguments, size, start_method="forkserver")
+            start_processes(run_rank, arguments, size, start_method="forkserver")  # type: ignore[no-untyped-call]
     report_limits()
 
 

@@ -236,7 +236,7 @@ BAD_INPUT = {
     "labels must be integers": (Z, list("ababab")),
     "indices_tuple must be None": (Z, LABELS, (LABELS, LABELS, LABELS)),
 }
-# The last three are no arguments for an op, so they need a graph break.
+# An op cannot take the last three as arguments, so they need a graph break.
 BAD_CASES = [
     *((cause, "eager") for cause in BAD_INPUT),
     *((cause, "fullgraph") for cause in list(BAD_INPUT)[:2]),
