@@ -100,7 +100,7 @@ def main() -> None:
     for size in WORLD_SIZES:
         with tempfile.TemporaryDirectory() as folder:
             arguments = size, Path(folder) / "store"
-            start_processes(run_rank, arguments, size, start_method="forkserver")  # type: ignore[no-untyped-call]
+            start_processes(run_rank, arguments, size, start_method="forkserver")
     report_limits()
 
 
