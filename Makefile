@@ -22,6 +22,7 @@ lint: $(VENV)/.dev
 
 bench: $(VENV)/.dev $(VENV)/.built
 	$(BIN)/pytest benchmarks
+	$(BIN)/python -m benchmarks.report --write
 
 # These two install and build nothing, so that they run on a GPU machine with no network.
 GPU_PYTHON ?= $(firstword $(wildcard $(BIN)/python) $(PYTHON))
@@ -31,6 +32,8 @@ test-gpu:
 
 bench-gpu:
 	$(GPU_PYTHON) -m benchmarks.gpu
+
+include tests/native/checks.mk
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

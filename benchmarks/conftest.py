@@ -20,6 +20,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group.addoption(
         "--seconds", type=float, default=0.25, help="time given to each contender (default: 0.25)"
     )
+    group.addoption("--sweep-seed", type=int, default=0, help="which untuned shapes are drawn")
+    group.addoption("--sweep-rounds", type=int, default=1, help="how many for each case")
     group.addoption("--no-peers", action="store_true", help="time our call alone, for tuning")
 
 

@@ -45,14 +45,15 @@ class Timing:
 
 
 def describe(shape: dict[str, Any]) -> str:
-    return "{n}, {d}, {k}".format(**shape) + (", skewed" if shape["skewed"] else "")
+    notes = ["skewed" * shape["skewed"], shape["variant"].replace("_", " ")]
+    return ", ".join(["{n}, {d}, {k}".format(**shape), *filter(None, notes)])
 
 
-def read_timings(run: dict[str, Any]) -> dict[str, list[Timing]]:
+def read_timings(run: dict[str, Any], kind: str = "speed") -> dict[str, list[Timing]]:
     timings = defaultdict(list)
     for entry in run["benchmarks"]:
         info = entry["extra_info"]
-        if info.get("kind") == "speed":
+        if info.get("kind") == kind:
             timing = Timing(
                 describe(info["shape"]),
                 entry["stats"]["median"],
@@ -62,7 +63,7 @@ def read_timings(run: dict[str, Any]) -> dict[str, list[Timing]]:
                 info["peak_bytes"],
                 info["best_peer_peak_bytes"],
             )
-            timings[entry["group"]].append(timing)
+            timings[info["case"]].append(timing)
     return timings
 
 
@@ -118,6 +119,37 @@ def summary_rows(timings: dict[str, list[Timing]]) -> list[dict[str, str]]:
     return rows
 
 
+def sweep_rows(timings: dict[str, list[Timing]]) -> list[dict[str, str]]:
+    ranked = sorted(
+        (min(timing.peers.values()) / timing.ours, case, timing.shape, timing.ours)
+        for case, shapes in timings.items()
+        for timing in shapes
+        if timing.peers
+    )
+    return [
+        {
+            "Case": case,
+            "N, d, K": shape,
+            "ours": milliseconds(ours),
+            "vs best peer": f"{ratio:.1f}×",
+        }
+        for ratio, case, shape, ours in ranked
+    ]
+
+
+def scaling_row(entry: dict[str, Any]) -> dict[str, str]:
+    info, small = entry["extra_info"], entry["stats"]["median"]
+    return {
+        "Case": info["case"],
+        "N = 6,554": milliseconds(small),
+        "N = 65,536": milliseconds(info["large_seconds"]),
+        "growth": f"{info['large_seconds'] / small:.0f}×",
+        "peak memory, of the input": f"{info['large_peak_of_input']:.1f}×",
+        "second thread": f"{info['second_thread']:.2f}×",
+        "second thread, sgemm": f"{info['second_thread_gemm']:.2f}×",
+    }
+
+
 def memory_row(info: dict[str, Any]) -> dict[str, str]:
     peak = info["peak_bytes"]
     return {
@@ -147,6 +179,13 @@ def markdown(run: dict[str, Any], picture: str | None = None) -> str:
         parts.append(f"![Speed-up at each shape]({picture})")
     for case, shapes in timings.items():
         parts += [f"## {case}", table([speed_row(timing) for timing in shapes])]
+    if ranked := sweep_rows(read_timings(run, "sweep")):
+        note = "One shape and one kind of input or call for each case, drawn by seed. Worst first."
+        parts += ["## Untuned shapes", note, table(ranked)]
+    scaling = [e for e in run["benchmarks"] if e["extra_info"].get("kind") == "scaling"]
+    if scaling:
+        note = "At d = 64, with 41 rows in a class. A second thread's gain is taken at N = 6,554."
+        parts += ["## More rows and more threads", note, table([*map(scaling_row, scaling)])]
     if memory := [memory_row(info) for info in infos if info.get("kind") == "memory"]:
         note = "Forward plus backward in a fresh process, the gradient included."
         parts += ["## Memory on large batches", note, table(memory)]

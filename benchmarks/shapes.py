@@ -16,14 +16,18 @@ class Shape:
     d: int
     k: int
     skewed: bool = False
+    variant: str = ""  # another kind of input or of call; sweep.py lists them
 
     def __str__(self) -> str:
-        return f"n{self.n}_d{self.d}_k{self.k}_{'skewed' if self.skewed else 'even'}"
+        name = f"n{self.n}_d{self.d}_k{self.k}_{'skewed' if self.skewed else 'even'}"
+        return f"{name}_{self.variant}" if self.variant else name
 
     def class_sizes(self) -> Tensor:
         """[K] sizes that sum to N, none of them 0."""
         ranks = torch.arange(1, self.k + 1, dtype=torch.float64)
         shares = 1 / ranks if self.skewed else torch.ones_like(ranks)
+        if self.variant == "giant_class":
+            shares[0] = 2 * shares.sum()
         sizes = 1 + (shares / shares.sum() * (self.n - self.k)).long()
         sizes[: self.n - int(sizes.sum())] += 1
         return sizes
@@ -39,9 +43,14 @@ class Shape:
         generator = torch.Generator().manual_seed(0)
         labels = torch.repeat_interleave(self.class_sizes())
         labels = labels[torch.randperm(self.n, generator=generator)]
+        if self.variant == "views":
+            labels = (torch.arange(self.n // 2) % self.k).repeat_interleave(2)
         centres = torch.randn(self.k, self.d, generator=generator)
-        rows = centres[labels] + torch.randn(self.n, self.d, generator=generator)
-        z = torch.nn.functional.normalize(rows).to(device, dtype)
+        spread = 0.15 if self.variant == "clustered" else 1.0  # as late in training
+        rows = centres[labels] + spread * torch.randn(self.n, self.d, generator=generator)
+        length = 4.0 if self.variant == "large_norms" else 1.0
+        dtype = {"bfloat16": torch.bfloat16, "float64": torch.float64}.get(self.variant, dtype)
+        z = (length * torch.nn.functional.normalize(rows)).to(device, dtype)
         return z.requires_grad_(), labels.to(device)
 
 

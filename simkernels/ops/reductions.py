@@ -82,11 +82,12 @@ def row_reduce(batch: Batch, phi: Phi, reduction: Reduction) -> Tensor:
 
 
 def class_totals(batch: Batch, phi: Phi) -> tuple[Tensor, Tensor]:
-    """Each class's sum of phi with itself and with the other classes, [K] each. RBF or closed."""
+    """Each class's sum of phi with itself and with the other classes, [K] each."""
     if phi.has_closed_sums:
         return closed_forms.class_totals(batch.rows, batch.groups, phi)
     rest, other = row_reduce(batch, phi, Reduction.SUM)
-    totals = closed_forms.sum_by_class(torch.stack([rest + phi.gain, other], 1), batch.groups)
+    own = rest + phi.gain if phi.kind == Kind.RBF else rest
+    totals = closed_forms.sum_by_class(torch.stack([own, other], 1), batch.groups)
     return totals[:, 0], totals[:, 1]
 
 

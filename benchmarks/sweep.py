@@ -1,0 +1,68 @@
+"""Cases, shapes and ways of calling drawn by seed, so that nobody has tuned to them."""
+
+from __future__ import annotations
+
+import math
+import random
+from collections.abc import Iterator
+from dataclasses import replace
+
+from benchmarks.cases import CASES, Case
+from benchmarks.shapes import Shape
+
+VARIANTS = (
+    "no_grad",
+    "compiled",
+    "views",
+    "bfloat16",
+    "float64",
+    "one_thread",
+    "clustered",
+    "large_norms",
+    "giant_class",
+    "singletons",
+    "one_class",
+)
+SCALAR_ONLY = ("compiled", "views")
+# The peers of these cases are written for more than one class, or for classes of several rows.
+NEED_CLASSES = ("Loss", "score.", "mi", "covariance")
+MAX_MULTIPLY_ADDS = 2**33
+MAX_PADDED_ENTRIES = 2**25
+
+
+def log_uniform(draw: random.Random, low: int, high: int) -> int:
+    return round(math.exp(draw.uniform(math.log(low), math.log(high))))
+
+
+def suits(case: Case, shape: Shape) -> bool:
+    """Whether the case and its peers can run this shape in a moment."""
+    is_op = "class_" in case.name or "block_" in case.name or "pairwise" in case.name
+    if case.name == "cholesky_logdet":
+        return 4 <= shape.d <= min(shape.n, 512) and shape.variant in ("float64", "no_grad")
+    if is_op and shape.variant in SCALAR_ONLY:
+        return False
+    if shape.variant in ("singletons", "one_class") and any(x in case.name for x in NEED_CLASSES):
+        return False
+    largest = int(shape.class_sizes().max())
+    blocks = 2 * shape.k**2 if case.name == "logdet_mi" else shape.k
+    factors = "logdet" in case.name.lower()
+    if factors and blocks * largest * max(largest, shape.d) > MAX_PADDED_ENTRIES:
+        return False
+    return shape.n**2 * (shape.d + 64) <= MAX_MULTIPLY_ADDS
+
+
+def draw_shape(draw: random.Random, variant: str) -> Shape:
+    n = 2 * log_uniform(draw, 16, 4096)
+    k = {"singletons": n, "one_class": 1, "giant_class": n // 8}.get(variant)
+    k = k or log_uniform(draw, 2, n // 4)
+    return Shape(n, log_uniform(draw, 2, 4096), k, draw.random() < 0.3, variant)
+
+
+def sweep(seed: int, rounds: int) -> Iterator[tuple[Case, Shape]]:
+    """One shape for each case that has peers, in each round."""
+    draw = random.Random(seed)
+    for _ in range(rounds):
+        for case in (case for case in CASES if case.peers):
+            while not suits(case, shape := draw_shape(draw, draw.choice(VARIANTS))):
+                pass
+            yield replace(case, floor=None), shape
