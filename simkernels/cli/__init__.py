@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from simkernels.cli import demo, info
+from simkernels.cli import ciml, demo, info, paper, report
 
 app = typer.Typer(
     help="Submodular information measures as fast, differentiable PyTorch losses.",
@@ -14,8 +14,11 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+app.add_typer(ciml.app, name="ciml")
 app.command("demo")(demo.run)
 app.command("info")(info.run)
+app.command("paper")(paper.run)
+app.command("report")(report.run)
 
 
 def main() -> None:

@@ -1,0 +1,165 @@
+"""The forms that views come in, and lining them up with the views seen in `fit`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+import torch
+from sklearn.utils import check_array
+
+from simkernels.ciml import checks
+from simkernels.ciml.loading import Views
+from simkernels.ciml.scaling import Array
+from simkernels.files.source import listed, naming
+
+ARRAY_RULES: dict[str, Any] = {
+    "accept_sparse": "csr",
+    "dtype": [np.float64, np.float32],
+    "ensure_all_finite": "allow-nan",
+}
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What is known of one view, besides its values."""
+
+    size: int
+    name: str | None = None
+    columns: list[str] | None = None
+
+    def __str__(self) -> str:
+        columns = f": {listed(self.columns, 4)}" if self.columns else ""
+        return f"{self.name or 'a view'} ({self.size} columns{columns})"
+
+    def could_be(self, other: Layout) -> bool:
+        if self.columns is None or other.columns is None:
+            return self.size == other.size
+        if len(set(self.columns)) < self.size:  # a repeated name says nothing of the order
+            return self.columns == other.columns
+        return sorted(self.columns) == sorted(other.columns)
+
+
+class UnmatchedViews(ValueError):
+    """The views given are not, for certain, those that the model was fitted on."""
+
+    def __init__(self, given: list[Layout], fitted: list[Layout]) -> None:
+        super().__init__(given, fitted)
+        self.given, self.fitted = given, fitted
+        #: Whether they may be the right views, with nothing to tell their order.
+        self.ambiguous = len(given) == len(fitted) and all(
+            any(own.could_be(other) for other in given) for own in fitted
+        )
+
+    def __str__(self) -> str:
+        text = (
+            f"The views cannot be matched: the model was fitted on {listed(map(str, self.fitted))}"
+            f", but got {listed(map(str, self.given))}."
+        )
+        if self.ambiguous:
+            return f"{text} Give each view the name, or the place, that it had then."
+        known, found = _columns(self.fitted), _columns(self.given)
+        for kind, names in [("Missing", known - found), ("Unknown", found - known)]:
+            if known and found and names:
+                text += f" {kind} columns: {listed(sorted(names))}."
+        return text
+
+
+def is_joined(data: Any) -> bool:
+    """Whether `data` is one table of rows, and not a list of views."""
+    if isinstance(data, list | tuple) and data:
+        return np.ndim(data[0]) < 2
+    return not isinstance(data, Views)
+
+
+def titles(table: Any) -> list[str] | None:
+    """The names of a data frame's columns, unless they are mere numbers."""
+    columns = list(getattr(table, "columns", []))
+    return list(map(str, columns)) if any(isinstance(name, str) for name in columns) else None
+
+
+def split(
+    joined: Any, sizes: Sequence[int] | None, columns: list[str] | None
+) -> tuple[list[Array], list[Layout]]:
+    """The views of one checked table."""
+    if sizes is None:
+        raise ValueError(
+            "X is one array, so its views are unknown. Pass a list of [n, d_i] arrays, or set "
+            "view_sizes to the number of columns of each view."
+        )
+    sizes = checks.view_sizes(sizes)
+    if sum(sizes) != joined.shape[1]:
+        raise ValueError(
+            f"X has {joined.shape[1]} feature(s), but the views' sizes {list(sizes)} add up to "
+            f"{sum(sizes)}."
+        )
+    spans = [slice(end - size, end) for size, end in zip(sizes, accumulate(sizes), strict=True)]
+    layouts = [Layout(span.stop - span.start, None, columns and columns[span]) for span in spans]
+    return [_dense(joined[:, span]) for span in spans], layouts
+
+
+def separate(data: Any) -> tuple[list[Array], list[Layout]]:
+    """The views of a `Views`, or of a list of arrays, tensors or data frames."""
+    views, layouts = [], []
+    for index, view in enumerate(data.views if isinstance(data, Views) else data):
+        if isinstance(data, Views):
+            name, columns = data.view_names[index], data.feature_names[index]
+        else:
+            name, columns = None, titles(view)
+        if isinstance(view, torch.Tensor):
+            view = view.detach().cpu().double().numpy()
+        with naming(f"view {index + 1}"):
+            views.append(_dense(check_array(view, **ARRAY_RULES)))
+        layouts.append(Layout(views[-1].shape[1], name, columns))
+    checks.view_sizes(layout.size for layout in layouts)
+    if len({len(view) for view in views}) > 1:
+        shapes = listed(str(list(view.shape)) for view in views)
+        raise ValueError(f"Each view must have one row for each sample, but they are {shapes}.")
+    return views, layouts
+
+
+def _dense(view: Any) -> Array:
+    dense: Array = view.toarray() if scipy.sparse.issparse(view) else view
+    return dense
+
+
+def line_up(views: list[Array], given: list[Layout], fitted: list[Layout]) -> list[Array]:
+    """`views` and their columns in the order of `fit`: by name if both have names."""
+    order = _order(given, fitted) if len(given) == len(fitted) else None
+    if order is None:
+        raise UnmatchedViews(given, fitted)
+    lined_up = []
+    for own, index in zip(fitted, order, strict=True):
+        view, columns = views[index], given[index].columns
+        if own.columns and columns and own.columns != columns:
+            places = {name: place for place, name in enumerate(columns)}
+            view = view[:, [places[name] for name in own.columns]]
+        lined_up.append(view)
+    return lined_up
+
+
+def _columns(layouts: list[Layout]) -> set[str]:
+    return {column for layout in layouts for column in layout.columns or ()}
+
+
+def _order(given: list[Layout], fitted: list[Layout]) -> list[int] | None:
+    """For each fitted view, its place among those given. None unless that is certain."""
+    named = all(layout.name for layout in given + fitted)
+    order = []
+    for place, own in enumerate(fitted):
+        matches = [index for index, other in enumerate(given) if own.could_be(other)]
+        if named:
+            # A view that bears the name of one of the model's can be no other.
+            others = {layout.name for layout in fitted} - {own.name}
+            same = [index for index in matches if given[index].name == own.name]
+            matches = same or [index for index in matches if given[index].name not in others]
+        elif len(matches) > 1 or not (own.columns and _columns(given)):
+            matches = [place] if place in matches else []
+        if len(matches) != 1:
+            return None
+        order += matches
+    return order if len(set(order)) == len(order) else None

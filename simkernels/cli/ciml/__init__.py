@@ -1,0 +1,129 @@
+"""`simkernels ciml fit | predict | evaluate`.
+
+The options that say how to read the files reach `load_views` through the command's context.
+"""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Context, Option
+
+from simkernels.cli.ciml import options
+
+app = typer.Typer(help="Classify samples that have several views.", no_args_is_help=True)
+
+
+@app.command()
+def fit(
+    context: Context,
+    files: options.Files,
+    output: Annotated[Path, Option(help="Where to save the model.")] = Path("model.ciml"),
+    epochs: options.Epochs = None,
+    seed: options.Seed = 0,
+    sim: options.SimTerm = None,
+    settings: options.Settings = None,
+    device: options.Device = "cpu",
+    id_column: options.IdColumn = None,
+    label_column: options.LabelColumn = None,
+    ignore_column: options.IgnoreColumns = None,
+    feature_column: options.FeatureColumns = None,
+    views: options.ViewVariables = None,
+    labels: options.LabelVariable = None,
+    mask: options.MaskVariable = None,
+    samples_in: options.SamplesIn = None,
+) -> None:
+    """Train on every sample, and save the model."""
+    from simkernels.cli.ciml import common
+
+    common.check_outputs(files, [output])
+    classifier = common.classifier(epochs, sim, settings, device)
+    data = common.read(files, context.params, needs_labels=True)
+    common.say(common.describe(data))
+    classifier.set_params(random_state=seed, verbose=common.progress_console().is_terminal)
+    classifier.fit(data, data.labels).save(output)
+    common.say(f"Saved the model to {output}. For its accuracy, run `simkernels ciml evaluate`.")
+
+
+@app.command()
+def predict(
+    context: Context,
+    model: Annotated[Path, Argument(help="A file that `fit` saved.")],
+    files: options.Files,
+    output: Annotated[Path, Option(help="Where to save the CSV.")] = Path("predictions.csv"),
+    in_order: Annotated[
+        bool, Option("--in-order", help="Take views that names cannot place in the order given.")
+    ] = False,
+    device: options.Device = "cpu",
+    id_column: options.IdColumn = None,
+    label_column: options.LabelColumn = None,
+    ignore_column: options.IgnoreColumns = None,
+    feature_column: options.FeatureColumns = None,
+    views: options.ViewVariables = None,
+    labels: options.LabelVariable = None,
+    mask: options.MaskVariable = None,
+    samples_in: options.SamplesIn = None,
+) -> None:
+    """Write each sample's id, its predicted label and the probability of every class."""
+    from simkernels.ciml import CIMLClassifier
+    from simkernels.cli.ciml import common, predictions
+
+    common.check_outputs([model, *files], [output])
+    classifier = CIMLClassifier.load(model, device)
+    data = common.read(files, context.params, needs_labels=False)
+    for note in predictions.save(classifier, data, in_order, output):
+        common.say(note)
+
+
+@app.command()
+def evaluate(
+    context: Context,
+    files: options.FilesOrDigits = None,
+    splits: Annotated[int, Option(min=1, help="How many stratified 80/20 splits.")] = 10,
+    baselines: Annotated[bool, Option(help="Whether to score simple models too.")] = True,
+    ablation: Annotated[
+        bool, Option("--ablation", help="Also train without parts of the loss.")
+    ] = False,
+    sweep: Annotated[
+        list[options.Sweep] | None, Option(help="Draw accuracy over a grid of two settings.")
+    ] = None,
+    sweep_splits: Annotated[int, Option(min=1, help="Splits for each cell of a sweep.")] = 1,
+    curves: Annotated[
+        bool, Option("--curves", help="Draw the loss and the accuracy by epoch.")
+    ] = False,
+    tsne: Annotated[bool, Option("--tsne", help="Draw the test samples' Z.")] = False,
+    figures: Annotated[Path, Option(help="The folder for the pictures.")] = Path(),
+    epochs: options.Epochs = None,
+    seed: options.Seed = 0,
+    sim: options.SimTerm = None,
+    settings: options.Settings = None,
+    device: options.Device = "cpu",
+    id_column: options.IdColumn = None,
+    label_column: options.LabelColumn = None,
+    ignore_column: options.IgnoreColumns = None,
+    feature_column: options.FeatureColumns = None,
+    views: options.ViewVariables = None,
+    labels: options.LabelVariable = None,
+    mask: options.MaskVariable = None,
+    samples_in: options.SamplesIn = None,
+) -> None:
+    """Measure accuracy, precision and F1 over repeated splits, beside simple baselines."""
+    from simkernels.ciml.evaluation import digit_views
+    from simkernels.cli.ciml import common, drawing
+    from simkernels.cli.ciml.study import Study
+
+    wanted = ["curves"] * curves + ["tsne"] * tsne + [name.value for name in sweep or ()]
+    paths = {name: figures / f"ciml-{name}.png" for name in wanted}
+    classifier = common.classifier(epochs, sim, settings, device)
+    data = common.read(files, context.params, needs_labels=True) if files else digit_views()
+    if paths:
+        figures.mkdir(parents=True, exist_ok=True)
+    common.check_outputs(files or [], list(paths.values()))
+    common.say(("" if files else "scikit-learn's digits: ") + common.describe(data))
+    study = Study(classifier, data, seed)
+    study.compare(splits, baselines, ablation)
+    for name, path in paths.items():
+        drawing.save(study, name, sweep_splits, path)
+        common.say(f"Saved {path}")

@@ -1,0 +1,112 @@
+"""From the options to data and a classifier, and text back to the terminal."""
+
+from __future__ import annotations
+
+import ast
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from rich.console import Console
+
+import simkernels as sk
+from simkernels.ciml import CIMLClassifier, Views, checks, load_views
+from simkernels.cli.ciml.options import Sim
+from simkernels.cli.report.tables import printable
+from simkernels.files.source import listed
+
+_LOSSES = {
+    Sim.graph_cut: sk.GraphCutLoss,
+    Sim.facility_location: sk.FacilityLocationLoss,
+    Sim.logdet: sk.LogDetLoss,
+}
+_WITH_OWN_OPTION = {"view_sizes", "epochs", "random_state", "sim_loss", "device", "verbose"}
+_ARGUMENT = re.compile(r"(?<= )((?:id|label|ignore|feature)_column)s?(?=[ ,.]|$)")
+_KEYWORD = re.compile(r"(?<= )(labels|mask|samples_in)=(False)?")
+
+
+def console() -> Console:
+    return Console(highlight=False, markup=False, emoji=False)
+
+
+def progress_console() -> Console:
+    return Console(stderr=True)
+
+
+def say(text: str) -> None:
+    terminal = console()
+    terminal.print(printable(text, terminal.encoding), soft_wrap=True)
+
+
+def check_outputs(inputs: Sequence[Path], outputs: Sequence[Path]) -> None:
+    """Refuse before the training, not after it."""
+    for path in outputs:
+        if path.resolve() in {given.resolve() for given in inputs}:
+            raise ValueError(f"{path}: this is an input too. Name another file to write.")
+        if path.is_dir():
+            raise IsADirectoryError(f"{path}: this is a folder; give the name of a file to write.")
+        if not path.resolve().parent.is_dir():
+            raise FileNotFoundError(f"{path}: the folder {path.parent} does not exist.")
+
+
+def read(files: Sequence[Path], options: Mapping[str, Any], needs_labels: bool) -> Views:
+    try:
+        data = load_views(
+            files,
+            id_column=options["id_column"],
+            label_column=options["label_column"],
+            ignore_columns=options["ignore_column"] or (),
+            feature_columns=options["feature_column"] or (),
+            views=options["views"] or (),
+            labels=False if options["labels"] == "" else options["labels"],
+            mask=False if options["mask"] == "" else options["mask"],
+            samples_in=options["samples_in"],
+        )
+    except ValueError as error:
+        raise ValueError(_with_options(str(error))) from error
+    if needs_labels and data.labels is None:
+        raise ValueError(
+            f"{listed(map(str, files))}: no labels were found. Name them with --label-column for "
+            "CSV files, or with --labels."
+        )
+    return data
+
+
+def _with_options(message: str) -> str:
+    """The loader's messages name its arguments, where this user needs the options."""
+
+    def option(found: re.Match[str]) -> str:
+        return "--" + found[1].replace("_", "-")
+
+    message = _KEYWORD.sub(lambda found: option(found) + (' ""' if found[2] else " "), message)
+    return _ARGUMENT.sub(option, message)
+
+
+def describe(data: Views) -> str:
+    """What was read, so that the user can see a wrong reading at once."""
+    views = []
+    for name, view in zip(data.view_names, data.views, strict=True):
+        absent = int(np.isnan(view[:, 0]).sum())
+        views.append(f"{name} ({view.shape[1]} wide{f', {absent:,} missing' if absent else ''})")
+    classes = "" if data.labels is None else f" in {len(np.unique(data.labels)):,} classes"
+    return f"{len(data.views[0]):,} samples{classes}; views {listed(views)}."
+
+
+def classifier(
+    epochs: int | None, sim: Sim | None, settings: Sequence[str] | None, device: str
+) -> CIMLClassifier:
+    checks.device(device)
+    model = CIMLClassifier(device=device, sim_loss=_LOSSES[sim]() if sim else None)
+    model.set_params(epochs=epochs or model.epochs)
+    known = sorted(model.get_params().keys() - _WITH_OWN_OPTION)
+    for setting in settings or ():
+        name, _, text = setting.partition("=")
+        if name not in known:
+            raise ValueError(f"--set {setting}: the settings are {', '.join(known)}.")
+        try:
+            model.set_params(**{name: ast.literal_eval(text)})
+        except (ValueError, SyntaxError) as error:
+            raise ValueError(f"--set {setting}: write a number, or a list as [64,32].") from error
+    return model

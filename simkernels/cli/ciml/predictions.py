@@ -1,0 +1,57 @@
+"""The CSV file of `simkernels ciml predict`."""
+
+from __future__ import annotations
+
+import csv
+import re
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from simkernels.ciml import CIMLClassifier, Views
+from simkernels.ciml.inputs import UnmatchedViews
+from simkernels.files.atomic import replacing
+
+_FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
+_NUMBER = re.compile(r"[+-]?[0-9]+(\.[0-9]+)?")
+# Where the list separator is not a comma, a spreadsheet starts a new cell after one of these.
+_NEW_CELL = re.compile(r'([;\t\r\n])(?=[\s"]*[=+\-@])')
+_HINT = "If the views and their columns are in the order of `fit`, pass --in-order."
+
+
+def as_text(value: object) -> str:
+    """With an apostrophe ahead of anything that a spreadsheet would run as a formula."""
+    text = _NEW_CELL.sub(r"\1'", str(value))
+    return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
+
+
+def save(classifier: CIMLClassifier, data: Views, in_order: bool, path: Path) -> list[str]:
+    """Returns what to tell the user."""
+    probabilities = _probabilities(classifier, data, in_order)
+    guesses = classifier.classes_[probabilities.argmax(axis=1)]
+    ids = range(1, len(guesses) + 1) if data.ids is None else data.ids
+    # The byte-order mark is how Excel tells UTF-8.
+    with replacing(path) as draft, draft.open("w", encoding="utf-8-sig", newline="") as file:
+        writer = csv.writer(file)
+        writer.writerow(["id", "label", *(as_text(f"p({c})") for c in classifier.classes_)])
+        for id_, guess, row in zip(ids, guesses, probabilities, strict=True):
+            writer.writerow([as_text(id_), as_text(guess), *(f"{p:.6f}" for p in row)])
+    notes = [f"Saved {len(guesses):,} predictions to {path}."]
+    if data.labels is not None:
+        # As text, since a file that holds only some of the classes may read as numbers.
+        agreement = np.mean(guesses.astype(str) == data.labels.astype(str))
+        notes.append(f"{agreement:.1%} of them equal the labels in the input.")
+    return notes
+
+
+def _probabilities(classifier: CIMLClassifier, data: Views, in_order: bool) -> np.ndarray:
+    if in_order:
+        return classifier.predict_proba(replace(data, view_names=[""] * len(data.views)))
+    titled = sum(layout.columns is not None for layout in classifier.layouts_)
+    if sum(names is not None for names in data.feature_names) < titled:
+        raise ValueError(f"The model's columns have names, and not all of these do. {_HINT}")
+    try:
+        return classifier.predict_proba(data)
+    except UnmatchedViews as error:
+        raise ValueError(f"{error} {_HINT}" if error.ambiguous else str(error)) from error
