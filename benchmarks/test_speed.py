@@ -8,6 +8,7 @@ import pytest
 import torch
 from pytest_benchmark.fixture import BenchmarkFixture
 from torch import Tensor
+from torch._inductor.exc import InductorError
 
 import simkernels as sk
 from benchmarks.cases import CASES, Call, Case, forward_and_backward
@@ -77,8 +78,14 @@ def test_speed(
 
     with sk.use_backend("reference"):
         expected = run(case.ours, z.detach().double().requires_grad_(), labels)
-    for name, call in calls.items():
-        fault = disagreement(run(call, z, labels), expected)
+    for name, call in list(calls.items()):
+        try:
+            fault = disagreement(run(call, z, labels), expected)
+        except InductorError:
+            if name == "ours":
+                raise
+            del calls[name]  # the compiler fails on some degenerate shapes
+            continue
         # On the sweep's harder inputs a peer may lose its digits. It is timed all the same.
         assert fault is None or (shape.variant and name != "ours"), f"{name}: {fault}"
 

@@ -3,9 +3,10 @@
 #include <pybind11/numpy.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
+#include <unistd.h>
 
 #include <algorithm>
-#include <limits>
+#include <functional>
 #include <optional>
 #include <string>
 #include <tuple>
@@ -47,9 +48,16 @@ using PhiTuple = std::tuple<int, double, double>;
 template <class T>
 Rows<T> rows_of(Tensor rows, Tensor grad = {Py_None}) {
   const int64_t count = rows.shape(0), width = rows.shape(1);
-  require(width > 0 && count < std::numeric_limits<int32_t>::max() / 2,
-          "rows must have a column, and number fewer than 2^30");
+  constexpr int64_t kMaxSize = 1 << 30;  // so that a row's place, with padding, fits an int32
+  require(width > 0 && width < kMaxSize && count < kMaxSize,
+          "rows must have a column, and fewer than 2^30 rows and columns");
   return {entries<T>(rows, {count, width}), count, width, optional<T>(grad, {count, width})};
+}
+
+template <class T>
+Rows<T> rows_with_grad(Tensor rows, Tensor grad) {
+  require(bool(grad), "a gradient needs a tensor to add to");
+  return rows_of<T>(rows, grad);
 }
 
 Classes classes_of(Array offsets, int64_t rows) {
@@ -109,13 +117,33 @@ Factored<T> factored_of(int64_t count, double min_pivot, Tensor logdets, Tensor 
   return {min_pivot, entries<T>(logdets, {count}), entries<bool>(failed, {count})};
 }
 
+// At exit, Python before 3.14 unwinds a daemon thread that asks for the GIL, and unwinding through
+// a destructor or OpenMP aborts the process. So such a thread waits here, as it does from 3.14 on.
+void take_gil(PyThreadState* thread) {
+  try {
+    PyEval_RestoreThread(thread);
+  } catch (...) {
+    for (;;) pause();
+  }
+}
+
+struct WithoutGil {
+  PyThreadState* const thread = PyEval_SaveThread();
+  ~WithoutGil() { take_gil(thread); }
+};
+
+struct WithGil {
+  WithGil() { take_gil(PyGILState_GetThisThreadState()); }
+  ~WithGil() { PyEval_SaveThread(); }
+};
+
 // Calls the chosen target's kernel without the GIL.
 template <class T, class Kernel, class... Arguments>
 auto call(Kernel Kernels<T>::*kernel, Arguments... arguments) {
   require(host.parallel_for, "connect() has not been called");
   const Target& chosen = *target;
   const Kernels<T>& kernels = std::get<const Kernels<T>&>(std::tie(chosen.f32, chosen.f64));
-  py::gil_scoped_release release;
+  const WithoutGil released;
   Call state(host);
   return (kernels.*kernel)(Team(state), arguments...);
 }
@@ -141,8 +169,9 @@ void bind(py::module_ module) {
   });
   module.def("pairwise_grad", [](Tensor x, Tensor y, PhiTuple phi, Tensor values, Tensor upstream,
                                  Tensor x_grad, Tensor y_grad) {
-    const Rows<T> first = rows_of<T>(x, x_grad), second = y ? rows_of<T>(y, y_grad) : first;
-    require(first.width == second.width && (!y || y_grad), "y must match x, and have a gradient");
+    const Rows<T> first = rows_with_grad<T>(x, x_grad);
+    const Rows<T> second = y ? rows_with_grad<T>(y, y_grad) : first;
+    require(first.width == second.width, "x and y differ in width");
     call(&K::pairwise_grad, first, y ? &second : nullptr, phi_of(phi),
          entries<T>(values, {first.count, second.count}),
          entries<T>(upstream, {first.count, second.count}));
@@ -156,11 +185,11 @@ void bind(py::module_ module) {
   });
   module.def("row_reduce_grad", [](Tensor z, Array offsets, PhiTuple phi, int reduction,
                                    MemoTuple memo, Tensor values, Tensor upstream, Tensor grad) {
-    const Rows<T> rows = rows_of<T>(z, grad);
+    const Rows<T> rows = rows_with_grad<T>(z, grad);
     call(&K::row_reduce_grad, rows, classes_of(offsets, rows.count), phi_of(phi),
          reduction_of(reduction, Reduction::kSum, Reduction::kLogSumExp),
          memo_of<T>(memo, rows.count, {0, rows.count}), entries<T>(values, {2, rows.count}),
-         entries<T>(upstream, {2, rows.count}));
+         entries<T>(upstream, {reduction == int(Reduction::kSum) ? 2 : 3, rows.count}));
   });
   module.def("class_reduce", [](Tensor z, Array offsets, PhiTuple phi, int reduction,
                                 MemoTuple memo, int64_t start, Tensor values, Tensor winners) {
@@ -173,7 +202,7 @@ void bind(py::module_ module) {
   module.def("class_reduce_grad",
              [](Tensor z, Array offsets, PhiTuple phi, int reduction, MemoTuple memo, int64_t start,
                 Tensor values, Tensor winners, Tensor upstream, Tensor grad) {
-               const Rows<T> rows = rows_of<T>(z, grad);
+               const Rows<T> rows = rows_with_grad<T>(z, grad);
                const Classes classes = classes_of(offsets, rows.count);
                const Table<T> table = table_of(rows, classes, reduction, start, values, winners);
                call(&K::class_reduce_grad, rows, classes, phi_of(phi), Reduction(reduction),
@@ -211,7 +240,7 @@ void bind(py::module_ module) {
 }
 
 void check_signals() {
-  py::gil_scoped_acquire acquire;
+  const WithGil held;
   if (PyErr_CheckSignals() != 0) throw py::error_already_set();
 }
 

@@ -110,6 +110,8 @@ def sample_labels(shape: Sequence[int], labels: Labels | None) -> Integers:
     ids = _integers(labels)
     if ids.ndim == 2 and ids.shape[1] == 1:
         ids = ids[:, 0]
+    if ids.ndim == 0:
+        raise ValueError(f"labels must be [N], one class for each row, but got the number {ids}.")
     if ids.ndim != 1:
         raise ValueError(
             f"labels must be [N] or [N, 1], one class for each row, but got shape "
@@ -135,6 +137,7 @@ def _integers(labels: Labels) -> Integers:
     else:
         try:
             array = np.asarray(labels)
+            array = np.array(array.tolist()) if array.dtype == object else array
         except ValueError as error:
             raise ValueError(
                 "labels must hold one class for each row, but its entries differ in length. "

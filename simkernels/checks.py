@@ -4,6 +4,7 @@ import math
 import numbers
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -39,9 +40,9 @@ def non_negative(name: str, value: object) -> float:
 
 
 def flag(name: str, value: object) -> bool:
-    if not isinstance(value, bool):
+    if not isinstance(value, (bool, np.bool_)):
         raise TypeError(f"{name} must be True or False, but got {value!r}.")
-    return value
+    return bool(value)
 
 
 def one_of(*choices: str) -> Callable[[str, object], object]:

@@ -1,5 +1,6 @@
 """The submodular information measures of a labelled batch."""
 
+import copy
 from typing import ClassVar
 
 import torch
@@ -16,7 +17,8 @@ def total_information(
 ) -> Tensor:
     """The sum of f(C_c) over the classes, or with `per_class` its K terms by ascending label."""
     if checks.flag("per_class", per_class):
-        return on_batch(check_set_function("f", f).per_class, z, labels, f.unit_length)
+        unit_length = check_set_function("f", f).unit_length
+        return on_batch(lambda batch: _as_it_is_now(f).per_class(batch), z, labels, unit_length)
     return _TotalInformation(f).run(z, labels)
 
 
@@ -33,7 +35,7 @@ def mutual_information(
         return _MutualInformation(f).run(z, labels)
 
     def symmetric(batch: Batch) -> Tensor:
-        upper = f.per_pair(batch).triu(1)
+        upper = _as_it_is_now(f).per_pair(batch).triu(1)
         return upper + upper.T
 
     return on_batch(symmetric, z, labels, check_set_function("f", f).unit_length)
@@ -46,6 +48,11 @@ def set_mutual_information(f: SetFunction, a: Tensor, b: Tensor) -> Tensor:
         raise ValueError(f"a and b must not be empty, but got {len(a)} and {len(b)} rows.")
     labels = torch.arange(len(a) + len(b), device="cpu") >= len(a)
     return mutual_information(f, torch.cat([a, b]), labels)
+
+
+def _as_it_is_now(f: SetFunction) -> SetFunction:
+    """The backward pass may compute parts again, by which time a schedule may have changed `f`."""
+    return copy.deepcopy(f)
 
 
 class _Measure(Objective):

@@ -5,6 +5,7 @@ rest of this package. `device` and `use_singleton` are accepted and, as there, h
 Below, c is temperature / 0.07 and n_i is the size of row i's class.
 """
 
+import math
 from abc import abstractmethod
 from functools import partial
 from typing import ClassVar, Literal, TypeAlias
@@ -18,6 +19,7 @@ from simkernels.backends.contract import Memo, Reduction
 from simkernels.batch import Batch, Floats, upload
 from simkernels.losses.base import Loss
 from simkernels.ops.reductions import farthest_pair, row_total
+from simkernels.ops.retry import NeedsFloat64
 from simkernels.similarity import Dot, Kind, Phi
 
 __all__ = ["FacilityLocation", "GraphCut", "LogDet"]
@@ -69,7 +71,10 @@ class _PairLoss(Loss):
             return total(Phi(Kind.DOT) if self.unit_length else Phi(Kind.RBF, decay=1 / width))
         memo = Memo()
         distance, ends = farthest_pair(batch, memo)
-        if not (largest := distance.item()) > 0:
+        largest = distance.item()
+        if batch.rows.dtype != torch.float64 and (largest < 1e-12 or largest > 1e15):
+            raise NeedsFloat64  # its square is near the end of float32's range
+        if not largest > 0:
             return total(Phi(Kind.SQUARED_DISTANCE), 1.0, memo)  # all rows are equal
         value = total(Phi(Kind.DISTANCE, -1 / largest), 1.0, memo)
         if batch.grad is not None:
@@ -124,6 +129,21 @@ class GraphCut(_PairLoss):
     ) -> None:
         super().__init__(metric, lamda, temperature)
         self.is_cf = is_cf
+
+    def evaluate(self, batch: Batch) -> Tensor:
+        if self.metric != "rbf" or self.is_cf or self.lamda <= 0:
+            return super().evaluate(batch)
+
+        def from_logs(logs: Tensor) -> tuple[Tensor, Tensor]:
+            is_defined = logs.isfinite().all(0)
+            scale = -self.temperature / _BASE_TEMPERATURE
+            weights = scale / is_defined.sum(dtype=logs.dtype).clamp_min(1) * is_defined
+            terms = (math.log(self.lamda) + logs[0] - logs[1]).where(is_defined, 0)
+            return terms.dot(weights), torch.stack([weights, -weights])
+
+        # P and Q underflow between far classes, but their logarithms do not.
+        phi = Phi(Kind.SQUARED_DISTANCE, -1 / batch.rows.shape[1])
+        return row_total(batch, phi, Reduction.LOGSUMEXP, from_logs)
 
     def summarise(self, values: Tensor, sizes: Floats, shift: float) -> tuple[Tensor, Tensor]:
         c = self.temperature / _BASE_TEMPERATURE

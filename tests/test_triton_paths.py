@@ -12,7 +12,7 @@ from calls import COSINE, DOT, RBF, SHIFTED, each
 
 import simkernels as sk
 from simkernels.backends import panels
-from simkernels.ops.entry import retry_in_float64, waiting_once
+from simkernels.ops.retry import retry_in_float64, waiting_once
 
 GRAPH_CUT = calls.total_information(sk.GraphCut(RBF, lam=0.6))
 MAXIMA = [

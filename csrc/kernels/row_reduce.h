@@ -158,8 +158,10 @@ template <class T>
 void row_reduce_grad(Team team, Rows<T> rows, Classes classes, Phi phi, Reduction reduction,
                      Memo<T> memo, const T* values, const T* upstream) {
   const int64_t n = rows.count;
-  const std::vector<T> weights = padded_copy(upstream, 2 * n), peaks = padded_copy(values, 2 * n);
-  if (reduction == Reduction::kSum) {
+  const bool is_sum = reduction == Reduction::kSum;
+  const std::vector<T> weights = padded_copy(upstream, (is_sum ? 2 : 3) * n),
+                       peaks = padded_copy(values, 2 * n);
+  if (is_sum) {
     const std::vector<T> ones(n + kLanes<T>, 1);
     sum_over_pairs(team, rows, classes, phi, memo, weights.data(), weights.data() + n, ones.data());
     return;
@@ -176,8 +178,10 @@ void row_reduce_grad(Team team, Rows<T> rows, Classes classes, Phi phi, Reductio
           const auto of_j = [=](const T* at)
                                 SK_LAMBDA { return pick(i, j, load(at + j), load(at + n + j)); };
           const Vec<T> value = lanes_phi.value(raw);
-          return lanes_phi.slope(value) * (of_i(weight_i) * exp_lanes<T>(value - of_i(peak_i)) +
-                                           of_j(weight_j) * exp_lanes<T>(value - of_j(peak_j)));
+          const Vec<T> weight = of_i(weight_i) * exp_lanes<T>(value - of_i(peak_i)) +
+                                of_j(weight_j) * exp_lanes<T>(value - of_j(peak_j));
+          const Vec<T> plain = weight_i[2 * n + i] + load(weight_j + 2 * n + j);
+          return lanes_phi.slope(value) * pick(i, j, weight + plain, weight);
         });
       });
     });

@@ -27,7 +27,7 @@ from simkernels.ops.class_pairs import (
 )
 from simkernels.ops.dense import pairwise
 from simkernels.ops.entry import on_batch
-from simkernels.ops.logdet import MIN_PIVOT, Namer, singular
+from simkernels.ops.logdet import Namer, min_pivot, singular
 from simkernels.similarity import Kind, Phi, Similarity, check_similarity
 
 Embeddings: TypeAlias = Tensor | NDArray[Any]
@@ -155,7 +155,7 @@ def _cholesky(matrices: Tensor, jitter: float, name: Namer) -> Tensor:
     factors: Tensor
     factors, failed = torch.linalg.cholesky_ex(matrices)
     roots, diagonals = (each.diagonal(dim1=1, dim2=2) for each in (factors, matrices))
-    is_noise = (roots.square() < MIN_PIVOT[torch.float64] * diagonals).any(1)
+    is_noise = (roots.square() < min_pivot(roots.dtype, roots.shape[1]) * diagonals).any(1)
     is_singular = ((failed != 0) | is_noise) & diagonals.isfinite().all(1)
     if is_singular.any():
         raise ValueError(singular(name(int(is_singular.nonzero()[0])), jitter))

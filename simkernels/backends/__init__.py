@@ -49,7 +49,10 @@ def available() -> list[str]:
 
 @contextlib.contextmanager
 def use_backend(name: str) -> Iterator[None]:
-    """Runs this thread's calls on the named backend. Their backward passes stay on it."""
+    """Runs this thread's calls on the named backend. Their backward passes stay on it.
+
+    Activation checkpointing runs the forward pass again, so there the block must hold backward().
+    """
     if name not in NAMES:
         raise ValueError(f"backend name must be one of {NAMES}, but got {name!r}.")
     _load(name)

@@ -1,6 +1,7 @@
 """Sums of dot products and squared distances from class moments, in differentiable torch."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -12,11 +13,15 @@ from simkernels.batch import Batch, Groups, upload
 from simkernels.similarity import Kind, Phi
 
 
+def widened(values: Tensor) -> Tensor:
+    """In float64, except on MPS, which has none."""
+    return values if values.is_mps else values.double()
+
+
 def sum_by_class(values: Tensor, groups: Groups) -> Tensor:
     """[n, ...] -> [K, ...]"""
-    # A running float32 sum loses digits over a class of many thousand rows. MPS has no float64.
-    long = groups.counts.max(initial=0) > 2048 and not values.is_mps
-    terms = values.double() if long else values
+    # A running float32 sum loses digits over a class of many thousand rows.
+    terms = widened(values) if groups.counts.max(initial=0) > 2048 else values
     sums = terms.new_zeros(len(groups), *values.shape[1:])
     return sums.index_add(0, upload(groups.classes(), values), terms).to(values.dtype)
 
@@ -72,7 +77,8 @@ def row_dots(rows: Tensor, groups: Groups) -> Tensor:
 
 
 def _without_each(terms: Tensor) -> Tensor:
-    return terms.sum(0) - terms
+    wide = widened(terms)  # one class may be nearly all of the sum
+    return (wide.sum(0) - wide).to(terms.dtype)
 
 
 def self_total(rows: Tensor, groups: Groups, phi: Phi, weights: PairWeights) -> Tensor:
@@ -95,11 +101,21 @@ def weighted_sum(batch: Batch, phi: Phi, weights: PairWeights) -> Tensor:
     return by_autograd(total, batch.rows, batch.grad)
 
 
+@contextlib.contextmanager
+def inner_graph() -> Iterator[None]:
+    """Records a graph that is used up at once, out of sight of the caller's saved-tensor hooks.
+
+    Under activation checkpointing, each such graph would otherwise rerun the caller's model.
+    """
+    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda t: t):
+        yield
+
+
 def by_autograd(total: Callable[[Tensor], Tensor], rows: Tensor, grad: Tensor | None) -> Tensor:
     """total(rows), a scalar, with its gradient added to `grad` if that is given."""
     if grad is None:
         return total(rows)
-    with torch.enable_grad():
+    with inner_graph():
         leaf = rows.detach().requires_grad_()
         value = total(leaf)
         if value.requires_grad:

@@ -1,6 +1,6 @@
 """What a backend computes. Each backend is a module with these functions.
 
-Nothing here checks arguments or touches autograd. Apart from the input of `gather`, tensors are
+Nothing here checks arguments or joins the graph. Apart from the input of `gather`, tensors are
 contiguous, and all float32 or all float64. Class sizes and weights are NumPy arrays on the host.
 A gradient twin *adds* to the `grad` that it is given, so the terms of a loss share one buffer.
 
@@ -101,7 +101,11 @@ class Backend(Protocol):
         upstream: Tensor,
         grad: Tensor,
         memo: Memo | None = None,
-    ) -> None: ...
+    ) -> None:
+        """For LOGSUMEXP, `upstream` may have a third row, for the SUM over the rest of the class.
+
+        SupCon's two terms nearly cancel, and keep their digits only if they meet pair by pair.
+        """
 
     def class_reduce(
         self,

@@ -43,6 +43,13 @@ def size_buckets(groups: Groups, classes: Integers) -> Iterator[tuple[Integers, 
         yield bucket, np.where(places < groups.counts[bucket, None], members, -1)
 
 
+def padded_rows(rows: Tensor, members: Integers) -> tuple[Tensor, Tensor]:
+    """A flat index of a bucket's `members`, and their rows, [B, largest size, d], padded with 0."""
+    index = upload(members.ravel().clip(0), rows)
+    padded = rows.index_select(0, index).view(*members.shape, -1)
+    return index, padded.mul_(upload(members >= 0, rows)[..., None])
+
+
 def total_by_panels(
     backend: Backend, batch: Batch, phi: Phi, reduction: Reduction, weights: PairWeights | Weigh
 ) -> Tensor:

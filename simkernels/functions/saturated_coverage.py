@@ -13,7 +13,7 @@ from simkernels.ops.reductions import sum_over_panels, summed_minima, weighted_t
 from simkernels.similarity import RBF, Similarity, check_similarity
 
 
-def _check_non_negative(name: str, value: object) -> Similarity:
+def _check_rbf(name: str, value: object) -> Similarity:
     similarity = check_similarity(name, value)
     if not isinstance(similarity, RBF):
         raise ValueError(
@@ -28,7 +28,7 @@ class SaturatedCoverage(SetFunction):
     Nothing saturates unless `alpha` is below about 1 / K.
     """
 
-    settings: ClassVar = {"similarity": _check_non_negative, "alpha": checks.positive}
+    settings: ClassVar = {"similarity": _check_rbf, "alpha": checks.positive}
 
     def __init__(self, similarity: Similarity, alpha: float) -> None:
         self.similarity = similarity
@@ -63,11 +63,20 @@ class SaturatedCoverage(SetFunction):
             weights = is_below.add_(classes - is_below.sum(0), alpha=self.alpha)
             if not mi_weight:
                 return ti_weight * weights
-            # For each class, how many others stay below the cap together with it.
-            by_row = sums.T.contiguous()
-            partners = torch.searchsorted(by_row.sort().values, cap[:, None] - by_row).T
-            partners = partners.to(sums.dtype) - (sums < cap - sums).to(sums.dtype)
+            partners = _partners_below(sums, cap)
             unions = partners + self.alpha / 2 * (classes * (classes - 1) - partners.sum(0))
             return ti_weight * weights + mi_weight * ((classes - 1) * weights - unions)
 
         return weighted_total(batch, self.similarity.phi, Reduction.SUM, weigh)
+
+
+def _partners_below(sums: Tensor, cap: Tensor) -> Tensor:
+    """[K, R]: for each class, how many others stay below the cap together with it.
+
+    The smaller sum decides each pair, so that rounding cannot count it from one side only.
+    """
+    ranked, order = sums.T.contiguous().sort(stable=True)
+    rank = torch.arange(len(sums), device=sums.device).repeat(len(ranked), 1)
+    reach = torch.searchsorted(ranked, cap[:, None] - ranked)  # falls as the rank rises
+    counts = (reach - rank - 1).clamp_min(0) + torch.searchsorted(-reach, -rank).minimum(rank)
+    return torch.empty_like(counts).scatter_(1, order, counts).T.to(sums.dtype)

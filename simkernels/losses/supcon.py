@@ -6,10 +6,9 @@ import numpy as np
 from torch import Tensor
 
 from simkernels import checks
-from simkernels.backends.contract import PairWeights, Reduction
-from simkernels.batch import Batch, upload
+from simkernels.batch import Batch
 from simkernels.losses.base import Loss
-from simkernels.ops.reductions import row_total, weighted_total
+from simkernels.ops.reductions import contrastive_total
 from simkernels.similarity import Kind, Phi
 
 
@@ -34,12 +33,6 @@ class SupConLoss(Loss):
         anchors = counts @ is_anchor
         if not anchors:
             return batch.rows.new_zeros(())
-        phi = Phi(Kind.DOT, 1 / self.temperature)
-        shares, none = is_anchor / anchors, np.zeros(len(counts))
-        positives = PairWeights(shares / np.minimum(1 - counts, -1), none, none, with_self=False)
-        # With all rows as one class, a row's own class is every other row.
-        slopes = upload(np.array([shares, none]).repeat(counts, 1), batch.rows)
-        repulsion = row_total(
-            batch.merged(), phi, Reduction.LOGSUMEXP, lambda lse: (lse[0].dot(slopes[0]), slopes)
-        )
-        return repulsion + weighted_total(batch, phi, Reduction.SUM, positives)
+        phi, shares = Phi(Kind.DOT, 1 / self.temperature), is_anchor / anchors
+        value = contrastive_total(batch, phi, shares, shares / np.minimum(1 - counts, -1))
+        return value.clamp_min_(0)  # rounding can take a loss that has converged below it

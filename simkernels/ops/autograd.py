@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 #: pullback(upstream, *saved) gives one gradient for each input.
 Pullback: TypeAlias = Callable[..., Sequence[Tensor | None]]
@@ -30,12 +31,26 @@ def full_precision(tensor: Tensor) -> contextlib.AbstractContextManager[Any]:
 
 def differentiable(forward: Forward, *inputs: Tensor) -> Tensor:
     """Runs `forward` outside autograd and autocast, and attaches its pullback to the graph."""
+    _refuse_transforms(inputs)
     with full_precision(inputs[0]):
         # Decided here, since ctx.needs_input_grad stays true under no_grad.
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs):
             result: Tensor = _WithPullback.apply(forward, *inputs)  # type: ignore[no-untyped-call]
             return result
         return forward(False, *inputs)[0]
+
+
+def _refuse_transforms(inputs: Sequence[Tensor]) -> None:
+    """These see only torch's own ops, so they would take a kernel's result for a constant."""
+    if (
+        torch._C._get_tracing_state()
+        or torch._C._are_functorch_transforms_active()
+        or any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in inputs)
+    ):
+        raise RuntimeError(
+            "simkernels does not run under torch.jit.trace, torch.func transforms or forward-mode "
+            "differentiation. Use backward() or torch.autograd.grad, and torch.compile for speed."
+        )
 
 
 class _WithPullback(torch.autograd.Function):

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from simkernels.backends.closed_forms import by_autograd
-from simkernels.backends.panels import panels, piece_entries, size_buckets
+from simkernels.backends.closed_forms import by_autograd, widened
+from simkernels.backends.panels import padded_rows, panels, piece_entries, size_buckets
 from simkernels.batch import Batch, Groups, Integers, upload
 from simkernels.ops.autograd import differentiable
 from simkernels.ops.logdet import Namer
@@ -32,8 +32,8 @@ def pair_sum(function: PairFunction) -> Tensor:
 
     def forward(wants_grad: bool, source: Tensor) -> Any:
         grad = torch.zeros_like(source) if wants_grad else None
-        # Thousands of chunks would round a running float32 sum too often. MPS has no float64.
-        total = source.new_zeros((), dtype=None if source.is_mps else torch.float64)
+        # Thousands of chunks would round a running float32 sum too often.
+        total = widened(source.new_zeros(()))
         for pairs in _chunks(function):
             total += by_autograd(partial(chunk_sum, *pairs), source, grad)
         return total.to(source.dtype), lambda upstream, grad: (grad * upstream,), (grad,)
@@ -101,10 +101,23 @@ def unions_are_tall(batch: Batch) -> bool:
 
 def column_products(rows: Tensor, groups: Groups, jitter: float) -> Tensor:
     """Z^T Z + jitter I for each class, [K, d, d]. Differentiable."""
-    width = rows.shape[1]
-    products = rows.new_zeros(len(groups), width, width)
-    for bucket, members in size_buckets(groups, np.arange(len(groups))):
-        padded = rows.index_select(0, upload(members.ravel().clip(0), rows))
-        padded = padded.view(*members.shape, width) * upload(members >= 0, rows)[..., None]
-        products = products.index_copy(0, upload(bucket, rows), padded.mT @ padded)
-    return products + jitter * torch.eye(width, dtype=rows.dtype, device=rows.device)
+    buckets = list(size_buckets(groups, np.arange(len(groups))))
+
+    def pullback(upstream: Tensor, rows: Tensor) -> tuple[Tensor]:
+        grad = torch.zeros_like(rows)
+        for bucket, members in buckets:
+            index, padded = padded_rows(rows, members)
+            weights = upstream.index_select(0, upload(bucket, rows))
+            grad.index_add_(0, index, (padded @ (weights + weights.mT)).flatten(0, 1))
+        return (grad,)
+
+    def forward(wants_grad: bool, rows: Tensor) -> Any:
+        products = rows.new_empty(len(groups), rows.shape[1], rows.shape[1])
+        for bucket, members in buckets:
+            padded = padded_rows(rows, members)[1]
+            products.index_copy_(0, upload(bucket, rows), padded.mT @ padded)
+        products.diagonal(dim1=1, dim2=2).add_(jitter)
+        return products, pullback, (rows,)
+
+    # Left to autograd, the backward products would follow an autocast around backward().
+    return differentiable(forward, rows)

@@ -100,7 +100,7 @@ def scalar_op(
         guard(keys.ADInplaceOrView, False),
         torch.enable_grad(),
     ):
-        leaf = embeddings.detach().to(torch.promote_types(embeddings.dtype, dtype)).requires_grad_()
+        leaf = embeddings.detach().to(dtype).requires_grad_()
         value = scalar.run_eagerly(leaf, labels)
         (grad,) = torch.autograd.grad(value, leaf)
     return value.detach().to(dtype), grad.contiguous()

@@ -13,8 +13,8 @@ from simkernels.backends import backend_for
 from simkernels.backends.contract import Gathered
 from simkernels.ops.autograd import differentiable
 from simkernels.ops.compiled import outside_graph
-from simkernels.ops.entry import retry_in_float64
 from simkernels.ops.logdet import stack_logdets
+from simkernels.ops.retry import retry_in_float64
 from simkernels.similarity import Kind, Phi, Similarity, check_similarity
 
 
@@ -46,9 +46,11 @@ def pairwise(phi: Phi, *sides: Tensor, unit_length: bool = False) -> Tensor:
     """phi between two sets of rows, or within one, as a single node of the graph."""
     backend = backend_for(sides[0])
 
-    def pullback(upstream: Tensor, values: Tensor, *saved: Any) -> Any:
+    def pullback(upstream: Tensor, values: Tensor | None, *saved: Any) -> Any:
         gathered = [Gathered(*saved[start : start + 3]) for start in range(0, len(saved), 3)]
-        grads = backend.pairwise_grad(*_rows(gathered), phi, values, upstream.contiguous())
+        upstream = upstream.contiguous()
+        values = upstream if values is None else values
+        grads = backend.pairwise_grad(*_rows(gathered), phi, values, upstream)
         if not unit_length and all(side.guard is None for side in gathered):
             return grads[: len(gathered)]
         scale = _guarded(upstream.new_ones(()), gathered)
@@ -61,7 +63,12 @@ def pairwise(phi: Phi, *sides: Tensor, unit_length: bool = False) -> Tensor:
     def forward(wants_grad: bool, *sides: Tensor) -> Any:
         gathered = [backend.gather(side, None, unit_length) for side in sides]
         values = _guarded(backend.pairwise(*_rows(gathered), phi), gathered)
-        return values, pullback, (values, *itertools.chain(*gathered))
+        # A dot product's gradient ignores the values, so the caller may change them in place.
+        return (
+            values,
+            pullback,
+            (None if phi.kind == Kind.DOT else values, *itertools.chain(*gathered)),
+        )
 
     return differentiable(forward, *sides)
 

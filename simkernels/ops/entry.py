@@ -2,8 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from contextvars import ContextVar
-from functools import partial
 from typing import Any
 
 import torch
@@ -16,6 +14,7 @@ from simkernels.backends.contract import Gathered
 from simkernels.batch import Batch, Groups, Integers, Labels, group_rows, upload
 from simkernels.ops.autograd import differentiable, full_precision
 from simkernels.ops.compiled import as_one_op, outside_graph
+from simkernels.ops.retry import retry_in_float64
 from simkernels.settings import Configured
 
 
@@ -41,50 +40,6 @@ class Objective(Configured, ABC):
     def run_eagerly(self, embeddings: Tensor, labels: Labels | None) -> Tensor:
         order, groups = group_rows(embeddings.shape, labels)
         return retry_in_float64(lambda z: _scalar(self, z, order, groups), embeddings)
-
-
-class NeedsFloat64(Exception):
-    """Raised where float32 would be inaccurate. The call then starts again in float64."""
-
-
-_unread: ContextVar[list[Tensor] | None] = ContextVar("simkernels_unread", default=None)
-
-
-def known_to_fail(failed: Tensor) -> bool:
-    """Whether any flag is set. Under `waiting_once` the answer is no, and they are read later."""
-    unread = _unread.get()
-    if unread is None:
-        return bool(failed.numpy(force=True).any())
-    unread.append(failed.any())
-    return False
-
-
-def waiting_once(compute: Callable[[Tensor], Tensor], source: Tensor) -> Tensor:
-    """compute(source), with one wait for the GPU however many factorisations it has to check."""
-    unread: list[Tensor] = []
-    token = _unread.set(unread)
-    try:
-        result = compute(source)
-    finally:
-        _unread.reset(token)
-    if not unread or not any(torch.stack(unread).tolist()):
-        return result
-    if source.dtype != torch.float64:
-        raise NeedsFloat64
-    return compute(source)  # this time it stops at the block that fails, and names it
-
-
-def retry_in_float64(compute: Callable[[Tensor], Tensor], source: Tensor) -> Tensor:
-    if source.is_cuda:
-        compute = partial(waiting_once, compute)
-    # Starting from the user's tensor matters: scaling it to unit length in float32 already
-    # rounds more than an ill-conditioned block can bear.
-    try:
-        return compute(source)
-    except NeedsFloat64:
-        pass
-    wide = (source.cpu() if source.is_mps else source).double()  # MPS has no float64
-    return compute(wide).float().to(source.device)
 
 
 def _scalar(objective: Objective, embeddings: Tensor, order: Integers, groups: Groups) -> Tensor:

@@ -1,5 +1,6 @@
 """Log-determinants of class blocks, each taken on the smaller side of its Gram matrix."""
 
+import math
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -9,20 +10,24 @@ from torch import Tensor
 
 from simkernels.backends import backend_for
 from simkernels.backends.contract import Backend
-from simkernels.backends.panels import size_buckets
+from simkernels.backends.panels import padded_rows, size_buckets
 from simkernels.batch import IGNORED_LABEL, Batch, Floats, Groups, Integers, upload
 from simkernels.ops.autograd import differentiable
-from simkernels.ops.entry import NeedsFloat64, known_to_fail
+from simkernels.ops.retry import NeedsFloat64, known_to_fail
 from simkernels.similarity import Kind, Phi, Similarity, check_similarity
 
 MAX_BLOCK_ROWS = 16_384
 
-# The smallest pivot that is trusted, as a share of its diagonal entry. Above the first, a float32
-# gradient keeps four digits. Below the second, a float64 pivot is rounding noise.
-MIN_PIVOT = {torch.float32: 1 / 64, torch.float64: 64 * torch.finfo(torch.float64).eps}
-
 #: Names a block, by its index, in an error.
 Namer: TypeAlias = Callable[[int], str]
+
+
+def min_pivot(dtype: torch.dtype, size: int) -> float:
+    """The smallest pivot that is trusted in a block of this size, as a share of its diagonal."""
+    if dtype == torch.float64:
+        return 64 * torch.finfo(dtype).eps * size  # anything smaller is rounding noise
+    # On tight classes the float32 gradient's error measured up to 3e-7 * sqrt(size) / that share.
+    return max(1 / 64, math.sqrt(size) / 300)
 
 
 def check_positive_definite(name: str, value: object) -> Similarity:
@@ -75,7 +80,7 @@ def stack_logdets(matrices: Tensor, complaint: Namer) -> Tensor:
         stack = stack.to(torch.promote_types(stack.dtype, torch.float32)).contiguous()
         inverses = torch.empty_like(stack) if wants_grad else None
         logdets, failed = backend_for(stack).cholesky_logdet(
-            stack, MIN_PIVOT[stack.dtype], inverses
+            stack, min_pivot(stack.dtype, stack.shape[1]), inverses
         )
         if known_to_fail(failed):
             _raise_for(failed & stack.isfinite().all(dim=(1, 2)), stack.dtype, complaint)
@@ -146,38 +151,32 @@ def _factor(
 ) -> tuple[Tensor, Tensor]:
     """The backend's `ragged_logdet`, with each Gram matrix taken on its smaller side."""
     rows, groups, grad = batch.rows, batch.groups, batch.grad
-    min_pivot, width = MIN_PIVOT[rows.dtype], rows.shape[1]
-    if phi.kind != Kind.DOT or groups.counts.max(initial=0) <= width:
-        return backend.ragged_logdet(batch, phi, jitter, weights, min_pivot)
+    width, largest = rows.shape[1], int(groups.counts.max(initial=0))
+    if phi.kind != Kind.DOT or largest <= width:
+        return backend.ragged_logdet(batch, phi, jitter, weights, min_pivot(rows.dtype, largest))
     if len(groups) == 1:
         return _factor_tall(backend, rows[None], grad, phi, jitter, weights)
     logdets = rows.new_empty(len(groups))
     failed = torch.empty_like(logdets, dtype=torch.bool)
 
-    def solve(classes: Integers, members: Integers) -> None:
-        index = upload(members.reshape(-1).clip(0), rows)
-        part = rows.index_select(0, index)
-        part_grad = None if grad is None else torch.zeros_like(part)
-        counts, here = groups.counts[classes], upload(classes, rows)
-        if members.ndim == 1:
-            short = Batch(part, Groups.of_sizes(counts), part_grad)
-            result = backend.ragged_logdet(short, phi, jitter[classes], weights[classes], min_pivot)
+    def solve(classes: Integers, index: Tensor, part: Tensor) -> None:
+        part_grad = None if grad is None else grad.new_zeros(len(index), width)
+        problem, here = (phi, jitter[classes], weights[classes]), upload(classes, rows)
+        if part.dim() == 2:
+            short = Batch(part, Groups.of_sizes(groups.counts[classes]), part_grad)
+            logdets[here], failed[here] = _factor(backend, short, *problem)
         else:
-            # Zero rows change neither Z^T Z nor, having no gradient, the row that they repeat.
-            padded = part.view(*members.shape, width).mul_(upload(members >= 0, rows)[..., None])
-            result = _factor_tall(
-                backend, padded, part_grad, phi, jitter[classes], weights[classes]
-            )
-        logdets[here], failed[here] = result
+            logdets[here], failed[here] = _factor_tall(backend, part, part_grad, *problem)
         if grad is not None and part_grad is not None:
             grad.index_add_(0, index, part_grad)
 
     is_tall = groups.counts > width
-    if not is_tall.all():
-        short_classes = np.flatnonzero(~is_tall)
-        solve(short_classes, groups.members(short_classes))
-    for bucket in size_buckets(groups, np.flatnonzero(is_tall)):
-        solve(*bucket)
+    if len(short_classes := np.flatnonzero(~is_tall)):
+        index = upload(groups.members(short_classes), rows)
+        solve(short_classes, index, rows.index_select(0, index))
+    for bucket, members in size_buckets(groups, np.flatnonzero(is_tall)):
+        # Zero rows change nothing in Z^T Z, and get no gradient.
+        solve(bucket, *padded_rows(rows, members))
     return logdets, failed
 
 
@@ -194,7 +193,9 @@ def _factor_tall(
     columns = padded.mT.contiguous().flatten(0, 1)
     column_grad = None if grad is None else torch.zeros_like(columns)
     dual = Batch(columns, Groups.of_sizes(np.full(blocks, width)), column_grad)
-    logdets, failed = backend.ragged_logdet(dual, phi, jitter, weights, MIN_PIVOT[padded.dtype])
+    logdets, failed = backend.ragged_logdet(
+        dual, phi, jitter, weights, min_pivot(padded.dtype, width)
+    )
     if grad is not None and column_grad is not None:
         grad.view_as(padded).add_(column_grad.view(blocks, width, -1).mT)
     return logdets, failed

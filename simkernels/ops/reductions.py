@@ -7,13 +7,14 @@ The others are differentiable.
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from simkernels.backends import backend_for, closed_forms
 from simkernels.backends.contract import Memo, PairWeights, Reduction, Table
 from simkernels.backends.panels import Weigh, panels, total_by_panels
-from simkernels.batch import Batch
+from simkernels.batch import Batch, Floats, upload
 from simkernels.ops.autograd import differentiable
 from simkernels.similarity import Kind, Phi
 
@@ -38,19 +39,40 @@ def row_total(
     """A scalar of `row_reduce`. summarise(values [2, n]) gives it, and its slope in each value."""
     rows, groups, grad = batch.rows, batch.groups, batch.grad
     if phi.kind == Kind.DOT and reduction == Reduction.SUM:
-        with torch.set_grad_enabled(grad is not None):
-            leaf = rows.detach().requires_grad_()
+
+        def total_of(leaf: Tensor) -> Tensor:
             values = phi.gain * closed_forms.row_dots(leaf, groups)
-        total, slopes = summarise(values.detach())
-        if grad is not None:
-            grad += torch.autograd.grad(values, leaf, slopes)[0]
-        return total
+            total, slopes = summarise(values.detach())
+            return total + ((values - values.detach()) * slopes).sum()
+
+        return closed_forms.by_autograd(total_of, rows, grad)
     backend, memo = backend_for(rows), memo or Memo.for_gradient(grad is not None, reduction)
     values = backend.row_reduce(rows, groups, phi, reduction, memo)
     total, slopes = summarise(values)
     if grad is not None:
         backend.row_reduce_grad(rows, groups, phi, reduction, values, slopes, grad, memo)
     return total
+
+
+def contrastive_total(batch: Batch, phi: Phi, weights: Floats, rest_weights: Floats) -> Tensor:
+    """The sum over rows i, in class c, of weights[c] * logsumexp(phi(i, j) for j != i), plus
+    rest_weights[c] * the sum of phi(i, j) over the rest of c. It needs two rows.
+    """
+    rows, groups, grad = batch.rows, batch.groups, batch.grad
+    backend, reduction = backend_for(rows), Reduction.LOGSUMEXP
+    memo = Memo.for_gradient(grad is not None, reduction)
+    # With all rows as one class, the rest of a row's class is every other row.
+    values = backend.row_reduce(rows, batch.merged().groups, phi, reduction, memo)
+    upstream = upload(np.array([weights, weights, rest_weights]).repeat(groups.counts, 1), rows)
+    whole = values[0]
+    if grad is not None:
+        values[1] = whole
+        backend.row_reduce_grad(rows, groups, phi, reduction, values, upstream, grad, memo)
+    none = np.zeros(len(groups))
+    rest = PairWeights(rest_weights, none, none, with_self=False)
+    return whole.dot(upstream[0]) + backend.weighted_total(
+        Batch(rows, groups), phi, Reduction.SUM, rest
+    )
 
 
 def farthest_pair(batch: Batch, memo: Memo) -> tuple[Tensor, Tensor]:
@@ -161,7 +183,7 @@ def summed_minima(
 
     def summarise(table: Tensor, panel: range) -> Tensor:
         # min(x, y) = (x + y - |x - y|) / 2 needs no [K, K, R] array, but it cancels.
-        x, y, extra = sides(table if table.is_mps else table.double())
+        x, y, extra = sides(closed_forms.widened(table))
         twice = x.sum(1)[:, None] + (y + 2 * extra).sum(1) - torch.cdist(x, y, p=1)
         return (twice / 2).to(table.dtype)
 

@@ -112,6 +112,8 @@ def row_reduce_grad(
     grad: Tensor,
     memo: Memo | None = None,
 ) -> None:
+    if reduction == Reduction.LOGSUMEXP and upstream.shape[0] == 2:
+        upstream = torch.constant_pad_nd(upstream, (0, 0, 0, 1))
     _KERNELS[rows.dtype].row_reduce_grad(
         rows, groups.offsets, phi, reduction, _memo(memo, rows), values, upstream, grad
     )

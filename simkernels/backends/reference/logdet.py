@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from simkernels.backends.closed_forms import inner_graph
 from simkernels.backends.panels import size_buckets
 from simkernels.backends.reference.pairs import phi_values
 from simkernels.batch import Batch, Floats, upload
@@ -38,7 +39,7 @@ def ragged_logdet(
         padding = ~(real[:, :, None] & real[:, None, :])
         diagonal = upload(np.where(members >= 0, jitter[bucket, None], 1.0), rows)
         padded = rows[index].requires_grad_(grad is not None)
-        with torch.enable_grad():
+        with inner_graph():
             blocks = phi_values(padded, padded, phi, eye | padding).masked_fill(padding, 0)
         inverses = None if grad is None else torch.empty_like(blocks)
         here = upload(bucket, rows)

@@ -23,7 +23,7 @@ def _add_gradient(
 ) -> None:
     """Adds the gradient of the pairs' sum, weighted by the constants weigh(panel, phi values)."""
     leaf = rows.detach().requires_grad_()
-    with torch.enable_grad():
+    with closed_forms.inner_graph():
         for panel, tile in _tiles(leaf, phi, span):
             grad += torch.autograd.grad(tile, leaf, weigh(panel, tile.detach()))[0]
 
@@ -62,9 +62,10 @@ def row_reduce_grad(
     classes = upload(groups.classes(), rows)
 
     def weigh(panel: range, tile: Tensor) -> Tensor:
-        weights = upstream[:, panel.start : panel.stop, None]
+        weights, plain = upstream[:, panel.start : panel.stop, None].tensor_split([2])
         if reduction == Reduction.LOGSUMEXP:
             weights = weights * (tile - values[:, panel.start : panel.stop, None]).exp()
+            weights[0] += plain.sum(0)
         return torch.where(_parts(panel, classes), weights, 0).sum(0)
 
     _add_gradient(rows, phi, range(len(rows)), weigh, grad)

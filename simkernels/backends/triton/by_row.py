@@ -93,6 +93,12 @@ def _weigh_rows(
     if reduction == LOGSUMEXP:
         straight *= share_of(_by_part(results, count, i[:, None], same), values)
         mirrored *= share_of(_by_part(results, count, j[None, :], same), values)
+        plain, has_plain = upstream + 2 * count.to(tl.int64), tl.load(settings + 2) != 0
+        both = (
+            tl.load(plain + i, has_plain, 0.0)[:, None]
+            + tl.load(plain + j, has_plain, 0.0)[None, :]
+        )
+        straight += tl.where(same, both, 0.0)
     return tl.where(i[:, None] == j[None, :], 0.0, straight + mirrored)
 
 
@@ -118,5 +124,7 @@ def row_reduce_grad(
     memo: Memo | None = None,
 ) -> None:
     pairs = Pairs.of(rows, None, phi)
-    sent = upload_together(rows, *class_layout(groups), int32(rows.shape[0], reduction))
+    sent = upload_together(
+        rows, *class_layout(groups), int32(rows.shape[0], reduction, len(upstream) == 3)
+    )
     add_gradient(pairs, pairs.walk(), _weigh_rows, sent[:2], (values, upstream, sent[2]), grad)
