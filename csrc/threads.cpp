@@ -24,7 +24,11 @@ struct FlushDenormals {
 #endif
 };
 
-void check_signals(Call& call) {
+// Ends a thread's task once another has failed. It never leaves Job::work.
+struct Abandoned {};
+
+void poll(Call& call) {
+  if (call.failed) throw Abandoned{};
   if (std::this_thread::get_id() != call.caller) return;
   const auto now = std::chrono::steady_clock::now();
   if (now - call.last_signal_check < kSignalInterval) return;
@@ -45,9 +49,9 @@ struct Job {
     Job& job = *static_cast<Job*>(self);
     [[maybe_unused]] FlushDenormals flush;
     try {
-      for (int64_t index; !job.call.failed && (index = job.next++) < job.count;) {
+      for (int64_t index; (index = job.next++) < job.count;) {
         job.task(job.context, index, static_cast<int>(worker));
-        check_signals(job.call);
+        poll(job.call);
       }
     } catch (...) {
       if (!job.call.failed.exchange(true)) job.error = std::current_exception();
@@ -74,7 +78,7 @@ void Team::run(int64_t count, const void* context, void (*task)(const void*, int
     [[maybe_unused]] FlushDenormals flush;
     for (int64_t index = 0; index < count; ++index) {
       task(context, index, 0);
-      if (count > 1) check_signals(*call_);
+      if (count > 1) stop_if_asked();
     }
     return;
   }
@@ -85,12 +89,13 @@ void Team::run(int64_t count, const void* context, void (*task)(const void*, int
   if (job.error) std::rethrow_exception(job.error);
 }
 
-bool Team::wait_for(const std::atomic<int>& counter, int value) const {
+void Team::stop_if_asked() const { poll(*call_); }
+
+void Team::wait_for(const std::atomic<int>& counter, int value) const {
   while (counter.load(std::memory_order_acquire) != value) {
-    if (call_->failed) return false;
+    stop_if_asked();
     std::this_thread::yield();
   }
-  return true;
 }
 
 }  // namespace simkernels

@@ -51,8 +51,11 @@ class Team {
     });
   }
 
-  // Waits for an earlier task to bring `counter` to `value`. False if the call has failed.
-  bool wait_for(const std::atomic<int>& counter, int value) const;
+  // Throws on Ctrl-C, or if another thread of the call has thrown. for_each does so between tasks.
+  void stop_if_asked() const;
+
+  // Waits for an earlier task to bring `counter` to `value`.
+  void wait_for(const std::atomic<int>& counter, int value) const;
 
  private:
   Team(Call* call, int size) : call_(call), size_(size) {}

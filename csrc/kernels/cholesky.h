@@ -3,6 +3,15 @@
 // Row operations turn [A | I] into [U | M], with M the inverse of U^T. The inverse of A is M^T M.
 // All three steps are products whose operands are both read row by row.
 
+// The first pass over a large block faults in gigabytes, which would hold up Ctrl-C for seconds.
+template <class Visit>
+SK_INLINE void for_block_rows(Team team, int64_t size, Visit visit) {
+  for (int64_t i = 0; i < size; ++i) {
+    if (i % 256 == 255) team.stop_if_asked();
+    visit(i);
+  }
+}
+
 template <class T>
 class Cholesky {
  public:
@@ -24,14 +33,14 @@ class Cholesky {
   // NaN if a pivot is not above min_pivot times its diagonal entry.
   double factor(double min_pivot) {
     min_pivot_ = min_pivot, logdet_ = 0, product_ = 1;
-    for (int64_t i = 0; i < size_; ++i) {
+    for_block_rows(team_, size_, [&](int64_t i) {
       // What lies below the diagonal or past the end is never used, but should not be denormal.
       std::fill(matrix[i] + i / kPanel<T> * kPanel<T>, matrix[i] + i + 1, T(0));
       std::fill(matrix[i] + size_, matrix[i] + padded_, T(0));
-      if (!half_inverse_.data) continue;
+      if (!half_inverse_.data) return;
       std::fill_n(half_inverse_[i], std::min(padded_, round_up(i + 1, kPanel<T>)), T(0));
       half_inverse_[i][i] = 1;
-    }
+    });
     return eliminate({0, size_}) ? logdet_ + std::log(product_) : std::nan("");
   }
 
@@ -139,7 +148,7 @@ class Cholesky {
 template <class Solver, class Cost, class Solve>
 void for_each_block(Team team, int64_t count, Cost cost, Solve solve) {
   constexpr double kSharedCost = 2e7;    // below this, a block does not split well
-  constexpr double kLongestCost = 2e10;  // above this, one thread would hold up Ctrl-C
+  constexpr double kLongestCost = 2e10;  // above this, Ctrl-C could wait long for a worker
   constexpr double kTaskCost = 1e5;
   double total = 0;
   for (int64_t block = 0; block < count; ++block) total += cost(block);
@@ -188,12 +197,12 @@ void cholesky_logdet(Team team, const T* matrices, int64_t count, int64_t size, 
     solver.start(size, inverses);
     const Matrix<T> matrix = solver.matrix;
     // With the lower triangle's transpose beside it, the upper triangle is a row-wise mean.
-    for (int64_t i = 0; i < size; ++i) std::copy_n(source[i], i + 1, matrix[i]);
+    for_block_rows(team, size, [&](int64_t i) { std::copy_n(source[i], i + 1, matrix[i]); });
     mirror<T, true>(matrix, size);
-    for (int64_t i = 0; i < size; ++i) {
+    for_block_rows(team, size, [&](int64_t i) {
       solver.diagonal[i] = source[i][i];
       for (int64_t j = i + 1; j < size; ++j) matrix[i][j] = matrix[i][j] / 2 + source[i][j] / 2;
-    }
+    });
     if (!record(result, block, solver.factor(result.min_pivot)) || !inverses) return;
     solver.invert();
     copy_rows<T>({matrix.data, matrix.stride}, size, size, {inverses + block * size * size, size});

@@ -118,7 +118,7 @@ void class_reduce(Team team, Rows<T> rows, Classes classes, Phi phi, Reduction r
 template <class T>
 void class_max_grad(PanelWalk<T>& panel, Phi phi, Table<T> table, const T* upstream) {
   std::vector<TileWinners<T>> scratch(panel.walk.workers());
-  const T sign = rises(phi) ? -1 : 1;
+  const T sign = nearness_sign(phi);
   panel.run([&](Tile<T>& tile, int worker, bool both_sides) {
     TileWinners<T>& winners = scratch[worker];
     winners.start(tile);

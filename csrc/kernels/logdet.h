@@ -18,10 +18,10 @@ class ClassLogDet {
     const int64_t entries = size * matrix.stride;
     const Matrix<T> values{rows.grad ? value_memory_.reserve(entries) : matrix.data, matrix.stride};
     is_few ? build_few(rows, phi, values) : build(rows, phi, values);
-    for (int64_t i = 0; i < size; ++i) {
+    for_block_rows(team_, size, [&](int64_t i) {
       cholesky_.diagonal[i] = values[i][i] + jitter;
       if (rows.grad) std::copy(values[i] + i + 1, values[i] + size, matrix[i] + i + 1);
-    }
+    });
     const double logdet = cholesky_.factor(min_pivot);
     if (std::isnan(logdet) || !rows.grad) return logdet;
     cholesky_.invert();

@@ -63,7 +63,7 @@ class MaxTotal {
   }
 
   // Counts a class's winners for the kept rows, and lists them for the gradient.
-  // best_at(j, lanes) gives them counted in their block, with -1 for one that is in another.
+  // best_at(j, lanes) gives them counted in their block, and negative for one in another.
   template <class BestAt>
   SK_INLINE void count(const Segment& segment, const Block<T>& kept, Winners<T>& winners,
                        BestAt best_at) {

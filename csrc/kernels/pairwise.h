@@ -43,7 +43,8 @@ void pairwise(Team team, Rows<T> x, const Rows<T>* y, Phi phi, T* values) {
 // upstream(i, j, lanes, entries of the tile) gives the pairs' upstream gradients.
 template <class T, class Upstream>
 void add_gradient_of_stored(Tile<T>& tile, Phi phi, Matrix<const T> values, Upstream upstream) {
-  const T sign = rises(phi) ? -1 : 1;
+  const T sign = nearness_sign(phi);
+  // Off the diagonal, this puts the pair of a row with itself outside every vector.
   const int64_t self = tile.is_diagonal() ? 0 : -kMaxBlockRows<T>;
   Vec<T> nearest = splat(-kInfinity<T>);
   with_phi<T>(phi, [&](auto lanes_phi) {

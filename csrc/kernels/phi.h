@@ -38,6 +38,9 @@ SK_INLINE auto with_phi(Phi phi, Use use) {
 // Whether phi rises with the raw value.
 inline bool rises(Phi phi) { return (phi.gain >= 0) != (phi.kind == Kind::kRbf); }
 
+// The sign that makes a distance's phi largest for the nearest pair.
+inline int nearness_sign(Phi phi) { return rises(phi) ? -1 : 1; }
+
 // The squared distance at which phi takes this value.
 inline double squared_distance_at(Phi phi, double value) {
   const double base = value / phi.gain;

@@ -22,21 +22,43 @@ SK_INLINE T dot(const T* x, const T* y, int64_t width) {
   return sum_over_columns(x, y, width, [](Vec<T> a, Vec<T> b) SK_LAMBDA { return a * b; });
 }
 
-// 1 / |row|. It is 0 for a zero row, and NaN for one that is not finite.
 template <class T>
-SK_INLINE T inverse_length(const T* row, int64_t width) {
-  const T squared = dot(row, row, width);
-  if (squared > T(1e-25) && squared < T(1e30)) return 1 / std::sqrt(squared);
-  // The squares may have overflowed or vanished, so measure the row against its largest entry.
+SK_INLINE void scale_row(const T* from, T scale, int64_t width, T* to) {
+  for_vectors<T>(width, [=](int64_t k, auto lanes)
+                            SK_LAMBDA { store(to + k, load(from + k, lanes) * scale, lanes); });
+}
+
+// gather_row where the squares overflow or vanish, so that 1 / |row| may be too small for T.
+template <class T>
+T gather_extreme_row(const T* from, int64_t width, bool unit_length, T* to) {
   T peak = 0;
+  bool finite = true;
   for (int64_t k = 0; k < width; ++k) {
-    if (!std::isfinite(row[k])) return std::numeric_limits<T>::quiet_NaN();
-    peak = std::max(peak, std::abs(row[k]));
+    finite &= std::isfinite(from[k]);
+    peak = std::max(peak, std::abs(from[k]));
   }
-  if (peak < std::numeric_limits<T>::min()) return 0;
-  double sum = 0;
-  for (int64_t k = 0; k < width; ++k) sum += double(row[k] / peak) * (row[k] / peak);
-  return 1 / std::sqrt(sum) / peak;
+  if (!finite || !unit_length || peak < std::numeric_limits<T>::min()) {
+    const T inverse = finite ? 0 : std::numeric_limits<T>::quiet_NaN();
+    scale_row(from, unit_length ? inverse : 1, width, to);
+    return inverse;
+  }
+  for (int64_t k = 0; k < width; ++k) to[k] = from[k] / peak;
+  const T inverse = 1 / std::sqrt(dot(to, to, width));
+  scale_row(to, inverse, width, to);
+  return inverse / peak;
+}
+
+// Copies a row. The result is NaN if the row is not finite. Otherwise, with `unit_length`, it is
+// 1 / |row|, or 0 for a zero row.
+template <class T>
+SK_INLINE T gather_row(const T* from, int64_t width, bool unit_length, T* to) {
+  const T squared = dot(from, from, width);
+  if (!(squared > T(1e-25) && squared < T(1e30))) {
+    return gather_extreme_row(from, width, unit_length, to);
+  }
+  const T scale = unit_length ? 1 / std::sqrt(squared) : 1;
+  scale_row(from, scale, width, to);
+  return scale;
 }
 
 template <class T, class Visit>
@@ -52,14 +74,10 @@ bool gather(Team team, const T* source, Gathered<T> gathered) {
   const int64_t width = gathered.width;
   std::atomic<bool> finite{true};
   for_each_gathered_row(team, gathered, [&](int64_t i, int64_t place) SK_LAMBDA {
-    const T* from = source + place * width;
-    T* to = gathered.rows + i * width;
-    const T inverse = inverse_length(from, width);
+    const T inverse = gather_row(source + place * width, width, gathered.inverse_lengths != nullptr,
+                                 gathered.rows + i * width);
     if (std::isnan(inverse)) finite = false;
     if (gathered.inverse_lengths) gathered.inverse_lengths[i] = inverse;
-    const T scale = gathered.inverse_lengths ? inverse : 1;
-    for_vectors<T>(width, [=](int64_t k, auto lanes)
-                              SK_LAMBDA { store(to + k, load(from + k, lanes) * scale, lanes); });
   });
   return finite;
 }
@@ -70,11 +88,7 @@ void scatter(Team team, const T* grad, T scale, Gathered<T> gathered, T* source_
   for_each_gathered_row(team, gathered, [&](int64_t i, int64_t place) SK_LAMBDA {
     const T *from = grad + i * width, *row = gathered.rows + i * width;
     T* to = source_grad + place * width;
-    if (!gathered.inverse_lengths) {
-      for_vectors<T>(width, [=](int64_t k, auto lanes)
-                                SK_LAMBDA { store(to + k, load(from + k, lanes) * scale, lanes); });
-      return;
-    }
+    if (!gathered.inverse_lengths) return scale_row(from, scale, width, to);
     const T along = dot(from, row, width), factor = scale * gathered.inverse_lengths[i];
     for_vectors<T>(width, [=](int64_t k, auto lanes) SK_LAMBDA {
       store(to + k, (load(from + k, lanes) - along * load(row + k, lanes)) * factor, lanes);

@@ -5,23 +5,30 @@ constexpr int kCacheLine = 64;
 constexpr int64_t divide_up(int64_t size, int64_t unit) { return (size + unit - 1) / unit; }
 constexpr int64_t round_up(int64_t size, int64_t unit) { return divide_up(size, unit) * unit; }
 
-// Grows on demand, and does not keep or set its contents.
+// Grows on demand. Its contents start unset, and are lost when it grows.
 template <class T>
 class Buffer {
  public:
   T* reserve(int64_t count) {
     if (count > capacity_) {
       // Aligning by hand is several times quicker than an aligned allocation.
-      bytes_.reset(new char[count * sizeof(T) + kCacheLine]);
+      memory_.reset(new T[count + kSlack]);
       capacity_ = count;
     }
-    return reinterpret_cast<T*>(round_up(reinterpret_cast<intptr_t>(bytes_.get()), kCacheLine));
+    T* start = memory_.get() + -reinterpret_cast<uintptr_t>(memory_.get()) % kCacheLine / sizeof(T);
+#if defined(__SANITIZE_ADDRESS__)
+    // The slack, and the room left from a larger request, would hide an overrun.
+    if (memory_) ASAN_POISON_MEMORY_REGION(memory_.get(), (capacity_ + kSlack) * sizeof(T));
+    ASAN_UNPOISON_MEMORY_REGION(start, count * sizeof(T));
+#endif
+    return start;
   }
 
   int64_t capacity() const { return capacity_; }
 
  private:
-  std::unique_ptr<char[]> bytes_;
+  static constexpr int kSlack = kCacheLine / sizeof(T);
+  std::unique_ptr<T[]> memory_;
   int64_t capacity_ = 0;
 };
 

@@ -14,6 +14,10 @@
 #include <utility>
 #include <vector>
 
+#if defined(__SANITIZE_ADDRESS__)
+#include <sanitizer/asan_interface.h>
+#endif
+
 #include "../problem.h"
 
 #define SK_QUOTE(text) #text

@@ -242,7 +242,7 @@ class Tile {
         far &= keep(lanes, load(row + j), limit) >= limit;
       });
     }
-    return largest_lane<Int<T>>(far) == 0;
+    return largest_lane<Int<T>>(far) == 0;  // a true lane is -1
   }
 
   void add_sums(T* row_sums, T* column_sums) const {

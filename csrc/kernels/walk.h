@@ -68,7 +68,8 @@ class Walk {
       if (tasks.size() < 4096 && round + 1 < rounds) continue;
       team_.for_each(tasks.size(), [&](int64_t index, int worker) {
         const auto [a, b, a_turn, b_turn] = tasks[index];
-        if (!team_.wait_for(done[a], a_turn) || !team_.wait_for(done[b], b_turn)) return;
+        team_.wait_for(done[a], a_turn);
+        team_.wait_for(done[b], b_turn);
         visit(start_tile(a, b, worker), worker);
         done[a].store(a_turn + 1, std::memory_order_release);
         if (a != b) done[b].store(b_turn + 1, std::memory_order_release);
