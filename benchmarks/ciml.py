@@ -25,6 +25,7 @@ MISSING_SHARE = 0.3
 
 COMPARED = {"CIML": CIMLClassifier(), SVM: baselines(0)[SVM]}
 VARIANTS = {name: CIMLClassifier(**changes) for name, changes in evaluation.ABLATIONS.items()}
+VARIANTS["mine_weight=1"] = CIMLClassifier(mine_weight=1.0)
 VARIANTS["with GraphCutLoss on Z"] = CIMLClassifier(sim_loss=sk.GraphCutLoss())
 #: The data sets, the models, and the share of the views that is removed.
 TABLES: dict[str, tuple[list[str], dict[str, Any], float]] = {

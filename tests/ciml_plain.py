@@ -53,17 +53,7 @@ class PlainCIML(nn.Module):
 
     def __init__(self, ours):
         super().__init__()
-        names = [
-            "beta1",
-            "beta2",
-            "beta3",
-            "beta4",
-            "gk_weight",
-            "label_smoothing",
-            "common_dim",
-            "unique_dim",
-        ]
-        vars(self).update({name: getattr(ours, name) for name in names})
+        vars(self).update({k: v for k, v in vars(ours).items() if isinstance(v, int | float)})
         count, nets = len(ours.view_sizes), ours.networks
         self.widths = [ours.common_dim] + [ours.unique_dim] * count
         self.networks, self.bounds = nn.ModuleList(), nn.ModuleList()
@@ -114,6 +104,6 @@ class PlainCIML(nn.Module):
             for critic, (i, j) in zip(self.critics, self.pairs, strict=True)
         )
         common = self.gk_weight * (distance - entropy) / d + label[0] + self.beta1 * kl[0]
-        unique = sum(label[1:]) + self.beta2 * sum(kl[1:]) + information
+        unique = sum(label[1:]) + self.beta2 * sum(kl[1:]) + self.mine_weight * information
         overall = cross_entropy(self.classifier(torch.cat(parts, 1)))
         return overall + self.beta3 * common + self.beta4 * unique

@@ -31,6 +31,7 @@ def batch(sizes, rows=24):
 @pytest.mark.parametrize(("common", "unique"), [(4, 4), (6, 3), (2, 5)])
 def test_loss_and_gradients_equal_those_of_a_plain_loop(sizes, common, unique):
     weights = {"beta1": 0.2, "beta2": 0.3, "beta3": 0.7, "beta4": 0.5, "gk_weight": 1.3}
+    weights["mine_weight"] = 0.4
     settings = SMALL | weights | {"common_dim": common, "unique_dim": unique, "dropout": 0}
     ours = CIML(sizes, 3, **settings).double()
     plain = PlainCIML(ours)
@@ -85,7 +86,7 @@ def test_planted_factors_land_in_their_own_parts():
     views = [factors[:, [0, own]] @ np.linalg.qr(rng.normal(size=(6, 2)))[0].T for own in (1, 2)]
     labels = factors.sum(axis=1) > 0
     model = CIMLClassifier(hidden_sizes=(32,), classifier_size=32, common_dim=1, unique_dim=1)
-    model.set_params(dropout=0, gk_weight=10, beta4=1, epochs=15, random_state=0)
+    model.set_params(dropout=0, gk_weight=10, beta4=1, mine_weight=1, epochs=15, random_state=0)
     z = model.fit([v[:2000] for v in views], labels[:2000]).transform([v[2000:] for v in views])
     explained = np.corrcoef(z.T, factors[2000:].T)[:3, 3:] ** 2  # [part, factor]
     assert explained[0, 0] > 0.9 and explained[0, 1:].max() < 0.05

@@ -55,6 +55,7 @@ class CIML(nn.Module):
         beta1, beta2: the weights of the KL terms of Z_c and of the Z_u.
         beta3, beta4: the weights of the common loss (Eq. 10) and of the unique loss (Eq. 17).
         gk_weight: the weight of Eq. 1, taken for each dimension of C, within Eq. 10.
+        mine_weight: the weight of the MINE terms within Eq. 17. The paper has 1.
         sim_loss, sim_weight: a loss of (Z, labels) to add, such as sk.GraphCutLoss().
     """
 
@@ -71,13 +72,14 @@ class CIML(nn.Module):
         classifier_size: int = 256,
         common_dim: int = 32,
         unique_dim: int = 32,
-        dropout: float = 0.2,
+        dropout: float = 0.25,
         label_smoothing: float = 0.1,
         beta1: float = 1e-4,
         beta2: float = 1e-4,
         beta3: float = 1.0,
-        beta4: float = 0.1,
+        beta4: float = 0.3,
         gk_weight: float = 0.1,
+        mine_weight: float = 0.01,
         sim_loss: EmbeddingLoss | None = None,
         sim_weight: float = 1.0,
     ) -> None:
@@ -97,6 +99,7 @@ class CIML(nn.Module):
         self.beta1, self.beta2 = non_negative("beta1", beta1), non_negative("beta2", beta2)
         self.beta3, self.beta4 = non_negative("beta3", beta3), non_negative("beta4", beta4)
         self.gk_weight = non_negative("gk_weight", gk_weight)
+        self.mine_weight = non_negative("mine_weight", mine_weight)
         self.sim_loss, self.sim_weight = sim_loss, non_negative("sim_weight", sim_weight)
         rate = checks.share("dropout", dropout)
         top = checks.count("classifier_size", classifier_size)
@@ -140,8 +143,8 @@ class CIML(nn.Module):
             "unique_kl": self.beta4 * self.beta2,
             "common_distance": gk,
             "common_entropy": -gk,
-            "unique_common_mi": self.beta4,
-            "unique_unique_mi": self.beta4,
+            "unique_common_mi": self.beta4 * self.mine_weight,
+            "unique_unique_mi": self.beta4 * self.mine_weight,
         }
         return weights if self.sim_loss is None else weights | {"sim": self.sim_weight}
 
