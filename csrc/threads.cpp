@@ -67,10 +67,11 @@ Team::Team(Call& call) : call_(&call) {
   size_ = std::max<int>(1, threads);
 }
 
-Team Team::for_work(double multiply_adds) const {
-  return Team(call_,
-              static_cast<int>(std::clamp<double>(multiply_adds / kWorkPerThread, 1, size_)));
+Team Team::at_most(double threads) const {
+  return Team(call_, static_cast<int>(std::clamp<double>(threads, 1, size_)));
 }
+
+Team Team::for_work(double multiply_adds) const { return at_most(multiply_adds / kWorkPerThread); }
 
 void Team::run(int64_t count, const void* context, void (*task)(const void*, int64_t, int)) const {
   const int64_t workers = std::min<int64_t>(size_, count);

@@ -29,7 +29,8 @@ class Team {
   explicit Team(Call& call);
 
   int size() const { return size_; }
-  Team alone() const { return Team(call_, 1); }
+  Team at_most(double threads) const;
+  Team alone() const { return at_most(1); }
   // As many threads as this many multiply-adds repay.
   Team for_work(double multiply_adds) const;
 

@@ -43,7 +43,7 @@ def test_a_setting_changed_before_backward_does_not_reach_the_gradient(backend):
 
 
 @pytest.mark.large
-@pytest.mark.parametrize(("classes", "spread"), [(10, 0.2), (256, 0.1)])
+@pytest.mark.parametrize(("classes", "spread"), [(10, 0.1), (10, 0.03), (256, 0.01)])
 def test_supcon_stays_accurate_once_its_two_terms_nearly_cancel(backend, classes, spread):
     labels = torch.arange(512) % classes
     z = trained(labels, 128, spread).to(backend.device)

@@ -149,5 +149,7 @@ class Walk {
 
 // The team for visiting this many pairs. A pair costs its width, and a little for phi.
 inline Team team_for_pairs(Team team, double pairs, int64_t width) {
-  return team.for_work(pairs * (width + 32) / 4);
+  // With fewer pairs than this, passing wide rows between cores costs more than a thread gains.
+  constexpr double kPairsPerThread = 8192;
+  return team.for_work(pairs * (width + 32) / 4).at_most(pairs / kPairsPerThread);
 }

@@ -30,11 +30,14 @@ def full_precision(tensor: Tensor) -> contextlib.AbstractContextManager[Any]:
 
 
 def differentiable(forward: Forward, *inputs: Tensor) -> Tensor:
-    """Runs `forward` outside autograd and autocast, and attaches its pullback to the graph."""
+    """Runs `forward` outside autograd and autocast, and attaches its pullback to the graph.
+
+    There are one or two inputs.
+    """
     _refuse_transforms(inputs)
     with full_precision(inputs[0]):
         # Decided here, since ctx.needs_input_grad stays true under no_grad.
-        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs):
+        if torch.is_grad_enabled() and (inputs[0].requires_grad or inputs[-1].requires_grad):
             result: Tensor = _WithPullback.apply(forward, *inputs)  # type: ignore[no-untyped-call]
             return result
         return forward(False, *inputs)[0]
@@ -45,7 +48,8 @@ def _refuse_transforms(inputs: Sequence[Tensor]) -> None:
     if (
         torch._C._get_tracing_state()
         or torch._C._are_functorch_transforms_active()
-        or any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in inputs)
+        or forward_ad.unpack_dual(inputs[0]).tangent is not None
+        or forward_ad.unpack_dual(inputs[-1]).tangent is not None
     ):
         raise RuntimeError(
             "simkernels does not run under torch.jit.trace, torch.func transforms or forward-mode "
