@@ -33,7 +33,8 @@ sanitize: $(VENV)/.dev build/sanitize/$(EXTENSION)
 	LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0:malloc_fill_byte=255:max_malloc_fill_size=16777216 \
 	UBSAN_OPTIONS=print_stacktrace=1 SIMKERNELS_FUZZ_CASES=$(CASES) \
-		$(call pytest_in,build/sanitize) --capture=sys tests/test_fuzz.py
+		$(call pytest_in,build/sanitize) -v --capture=sys tests/test_fuzz.py \
+		tests/native/check_large.py
 
 # Needs Debian's g++-aarch64-linux-gnu and qemu-user.
 ARM_CXX ?= aarch64-linux-gnu-g++

@@ -1,0 +1,294 @@
+"""Seeded random cases for each function of the contract: the C++ against `reference` in float64.
+
+The contract promises no values for hostile rows, so those cases only have to return.
+"""
+
+import contextlib
+import math
+import os
+import random
+from collections.abc import Sequence
+
+import numpy as np
+import pytest
+import torch
+from accuracy import GRADIENT_TOLERANCE, VALUE_TOLERANCE, assert_close
+from batches import randn
+from torch import Tensor
+
+from simkernels.backends import cpu, reference
+from simkernels.backends.contract import Memo, PairWeights, Reduction, Table
+from simkernels.batch import Batch, Groups
+from simkernels.similarity import Kind, Phi
+
+SUM, MAX, LOGSUMEXP = Reduction
+MIN_PIVOT = 1e-6
+
+
+class Case(random.Random):
+    """The draws of one seed."""
+
+    def __init__(self, seed: str, max_rows: Sequence[int] = (4, 40, 140, 420)):
+        super().__init__(seed)
+        self.max_rows = max_rows
+        self.dtype = self.choice([torch.float32, torch.float64])
+        self.is_hostile = self.random() < 0.25
+        self.width = self.size(self.choice([9, 70, 300]), least=1)
+        self.phi = Phi(self.choice(list(Kind)), self.choice([1, 2.5, -0.6]), self.uniform(0.1, 2))
+        self.offset = 0 if self.phi.kind == Kind.DOT else self.choice([0, 0, 50])
+
+    @contextlib.contextmanager
+    def machine(self):
+        """Any instruction set and thread count. A user may change them between passes."""
+        before, names = torch.get_num_threads(), cpu.instruction_sets()
+        torch.set_num_threads(self.randint(1, 5))
+        try:
+            # choice() would make the later draws depend on how many names this machine has.
+            with cpu.use_instruction_set(names[int(self.random() * len(names))]):
+                yield
+        finally:
+            torch.set_num_threads(before)
+
+    def run(self, kernel, *arguments):
+        with self.machine():
+            return kernel(*arguments)
+
+    def size(self, most: int | None = None, least: int = 0) -> int:
+        """Half of the sizes lie next to the edge of a vector or a tile."""
+        most = most or self.choice(self.max_rows)
+        size = self.randint(least, most)
+        if self.random() < 0.5:
+            size += self.randint(-1, 1) - size % self.choice([8, 32, 64])
+        return size if least <= size <= most else self.randint(least, most)
+
+    def groups(self) -> Groups:
+        left, sizes = self.size(), []
+        limits = self.sample([1, 2, 5, 13, 70, 1000, 1000], 2)
+        while left:
+            sizes.append(min(left, self.randint(1, self.choice(limits))))
+            left -= sizes[-1]
+        return Groups.of_sizes(np.array(sizes, np.int64))
+
+    def randn(self, *shape: int) -> Tensor:
+        return randn(*shape, seed=self.getrandbits(32)).to(self.dtype)
+
+    def spoil(self, tensor: Tensor) -> Tensor:
+        """In a hostile case, makes some rows or entries huge, tiny or not finite."""
+        limits = torch.finfo(tensor.dtype)
+        scales = [math.nan, math.inf, -math.inf, limits.max / 2, limits.max**0.5, limits.tiny, 0]
+        for _ in range(self.choice([1, 3, 30]) if self.is_hostile and tensor.numel() else 0):
+            row = tensor[self.randrange(len(tensor))].view(-1)
+            row[self.choice([slice(None), self.randrange(len(row))])] *= self.choice(scales)
+        return tensor
+
+    def rows(self, count: int) -> Tensor:
+        """Spread out, in tight clusters, or with duplicates."""
+        rows = self.randn(count, self.width)
+        spread = self.choice([None, None, 1e-2, 0])
+        if spread is not None and count:
+            centres = [self.randrange(count // 3 + 1) for _ in range(count)]
+            rows = rows[centres] + spread * self.randn(count, self.width)
+        return self.spoil(rows / self.width**0.5 + self.offset)
+
+    def batch(self) -> tuple[Tensor, Groups]:
+        groups = self.groups()
+        return self.rows(int(groups.offsets[-1])), groups
+
+    def grads(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """For the kernel and for the reference. They hold something, since a kernel must add."""
+        grad = self.randn(*rows.shape) / 100
+        return grad, grad.double().clone()
+
+    def term_sizes(self, function, want: Tensor, *rows: Tensor | None) -> Tensor:
+        """What the error of want = function(*rows, phi) is taken against."""
+        if self.phi.kind != Kind.DOT:
+            return want.abs()
+        magnitudes = (None if part is None else part.double().abs() for part in rows)
+        return function(*magnitudes, Phi(Kind.DOT, abs(self.phi.gain))).abs()
+
+    def check_value(self, got: Tensor, want: Tensor, sizes: Tensor) -> None:
+        is_empty = want == -math.inf
+        assert torch.equal(got == -math.inf, is_empty)
+        got, want, sizes = (part[~is_empty] for part in (got, want, sizes))
+        assert_close(got, want, VALUE_TOLERANCE[self.dtype], sizes.norm().item())
+
+    def check_gradient(self, got: Tensor, want: Tensor, size: float | None = None) -> None:
+        assert_close(got, want, GRADIENT_TOLERANCE[self.dtype], size, "gradient")
+
+
+def gather(case: Case) -> None:
+    size, unit_length = case.size(), case.random() < 0.5
+    z = case.rows(size)
+    order = np.array(case.sample(range(size), case.choice([size, size // 2])), np.int64)
+    order = case.choice([order, order, None])
+    got = case.run(cpu.gather, z, order, unit_length)
+    upstream, scale = case.randn(*got.rows.shape), case.randn()
+    grad = case.run(cpu.scatter, upstream, scale, got, order, size)
+    want = reference.gather(z, order, unit_length)  # in z's dtype, which decides what a zero row is
+    assert (got.guard is not None) == want.guard.isnan()
+    if got.guard is None and (unit_length or not case.is_hostile):
+        case.check_value(got.rows, want.rows, want.rows)
+    if not case.is_hostile:
+        want = reference.gather(z.double(), order, unit_length)
+        terms = upstream * scale * (want.inverse_lengths[:, None] if unit_length else 1)
+        want_grad = reference.scatter(upstream.double(), scale, want, order, size)
+        case.check_gradient(grad, want_grad, terms.norm().item())
+
+
+def pairwise(case: Case) -> None:
+    x, y = case.rows(case.size()), case.choice([None, case.rows(case.size())])
+    values = case.run(cpu.pairwise, x, y, case.phi)
+    upstream = case.randn(*values.shape)
+    grads = case.run(cpu.pairwise_grad, x, y, case.phi, values, upstream)
+    if case.is_hostile:
+        return
+    wide = x.double(), None if y is None else y.double()
+    want = reference.pairwise(*wide, case.phi)
+    case.check_value(values, want, case.term_sizes(reference.pairwise, want, x, y))
+    want_grads = reference.pairwise_grad(*wide, case.phi, want, upstream.double())
+    for grad, want_grad in zip(grads, want_grads, strict=True):
+        if want_grad is not None:
+            case.check_gradient(grad, want_grad if want.numel() else torch.zeros_like(grad))
+
+
+def row_reduce(case: Case) -> None:
+    rows, groups = case.batch()
+    reduction, memo = case.choice([SUM, LOGSUMEXP]), case.choice([None, Memo()])
+    problem = groups, case.phi, reduction
+    values = case.run(cpu.row_reduce, rows, *problem, memo)
+    parts = case.choice([2, 3]) if reduction == LOGSUMEXP else 2
+    upstream, (grad, want_grad) = case.randn(parts, len(rows)), case.grads(rows)
+    case.run(cpu.row_reduce_grad, rows, *problem, values, upstream, grad, memo)
+    if case.is_hostile:
+        return
+
+    def expect(rows, phi):
+        return reference.row_reduce(rows, groups, phi, reduction)
+
+    want = expect(rows.double(), case.phi)
+    # Rounding the argument of a logarithm moves it by epsilon, however small it is.
+    case.check_value(values, want, case.term_sizes(expect, want, rows) + (reduction == LOGSUMEXP))
+    reference.row_reduce_grad(rows.double(), *problem, want, upstream.double(), want_grad)
+    case.check_gradient(grad, want_grad)
+
+
+def class_reduce(case: Case) -> None:
+    rows, groups = case.batch()
+    reduction, memo = case.choice(list(Reduction)), case.choice([None, Memo()])
+    ends = sorted(case.randint(0, len(rows)) for _ in range(2))
+    panel = case.choice([range(len(rows)), range(*ends)])
+    problem = groups, case.phi, reduction, panel
+    table = case.run(cpu.class_reduce, rows, *problem, memo)
+    upstream, (grad, want_grad) = case.randn(*table.values.shape), case.grads(rows)
+    case.run(cpu.class_reduce_grad, rows, *problem, table, upstream, grad, memo)
+    if reduction == MAX:  # callers index by the winners, so even hostile rows must give real ones
+        assert (np.arange(len(groups)) == groups.classes()[table.winners.numpy()].T).all()
+    if case.is_hostile:
+        return
+
+    def expect(rows, phi):
+        return reference.class_reduce(rows, groups, phi, reduction, panel).values
+
+    want = expect(rows.double(), case.phi)
+    sizes = case.term_sizes(expect, want, rows) + (reduction == LOGSUMEXP)
+    case.check_value(table.values, want, sizes)
+    if reduction == MAX:  # of tied rows any may win, so the gradient follows the kernel's choice
+        pairs = reference.pairwise(rows.double(), None, case.phi)[:, panel.start : panel.stop]
+        case.check_value(pairs.gather(0, table.winners.long()), want, sizes)
+    want_table = Table(want, table.winners)
+    reference.class_reduce_grad(rows.double(), *problem, want_table, upstream.double(), want_grad)
+    case.check_gradient(grad, want_grad)
+
+
+def has_ties(case: Case, rows: Tensor, groups: Groups) -> bool:
+    pairs = reference.pairwise(rows.double(), None, case.phi)
+    blocks = [block for block in pairs.split(groups.counts.tolist()) if len(block) > 1]
+    gaps = (-block.topk(2, dim=0).values.diff(dim=0).max() for block in blocks)
+    return any(gap < VALUE_TOLERANCE[case.dtype] for gap in gaps)
+
+
+def weighted_total(case: Case) -> None:
+    rows, groups = case.batch()
+    reduction, (grad, want_grad) = case.choice([SUM, MAX]), case.grads(rows)
+    by_class = case.randn(3, len(groups)).double().numpy()
+    weights = PairWeights(*by_class, with_self=reduction == MAX or case.random() < 0.5)
+    totals = [
+        case.run(cpu.weighted_total, Batch(rows, groups, wanted), case.phi, reduction, weights)
+        for wanted in (None, grad)
+    ]
+    if case.is_hostile:
+        return
+
+    def sum_of_sizes(rows, phi):
+        return reference.weighted_total(
+            Batch(rows, groups), phi, reduction, PairWeights(*abs(by_class))
+        )
+
+    wide = Batch(rows.double(), groups, want_grad)
+    want = reference.weighted_total(wide, case.phi, reduction, weights)
+    size = case.term_sizes(sum_of_sizes, sum_of_sizes(wide.rows, case.phi), rows)
+    for total in totals:
+        case.check_value(total, want, size)
+    if reduction == SUM or not has_ties(case, rows, groups):
+        case.check_gradient(grad, want_grad)
+
+
+def check_logdets(case: Case, got, want, sizes: Tensor) -> None:
+    assert torch.equal(got[1], want[1]), "other blocks failed"
+    sound = ~want[1]
+    case.check_value(got[0][sound], want[0][sound], want[0].abs().maximum(sizes)[sound])
+
+
+def ragged_logdet(case: Case) -> None:
+    rows, groups = case.batch()
+    grad, want_grad = case.choice([case.grads(rows), case.grads(rows), (None, None)])
+    # A diagonal above the sum of a row's entries keeps a block of any phi well conditioned.
+    pairs = reference.pairwise(rows.double(), None, case.phi)
+    peak = pairs.abs().max().item() if len(rows) else 0.0
+    jitter = (1 + 2 * peak * groups.counts) * case.choice([1, 1, 1, 1, -1])
+    if case.is_hostile:
+        jitter = np.full(len(groups), case.choice([0, 1, 1e30, math.inf]), np.float64)
+    problem = case.phi, jitter, case.randn(len(groups)).double().numpy() * jitter, MIN_PIVOT
+    got = case.run(cpu.ragged_logdet, Batch(rows, groups, grad), *problem)
+    if case.is_hostile:
+        return
+    want = reference.ragged_logdet(Batch(rows.double(), groups, want_grad), *problem)
+    check_logdets(case, got, want, torch.from_numpy(groups.counts))
+    if grad is not None and not want[1].any():
+        case.check_gradient(grad, want_grad)
+
+
+def cholesky_logdet(case: Case) -> None:
+    size = case.size()
+    count = case.randint(0, 2 if size > 100 else 40)
+    noise = case.randn(count, size, size) / max(size, 1) ** 0.5
+    # The last term is antisymmetric, and must be ignored.
+    matrices = case.spoil(noise @ noise.mT + torch.eye(size) + (noise - noise.mT))
+    if count and size and case.random() < 0.3:
+        matrices[case.randrange(count)].diagonal()[case.randrange(size)] = -1
+    inverses = case.choice([torch.empty_like(matrices)] * 2 + [None])
+    got = case.run(cpu.cholesky_logdet, matrices, MIN_PIVOT, inverses)
+    if case.is_hostile:
+        return
+    want_inverses = torch.empty_like(matrices, dtype=torch.float64)
+    want = reference.cholesky_logdet(matrices.double(), MIN_PIVOT, want_inverses)
+    check_logdets(case, got, want, torch.tensor(size))
+    if inverses is not None:
+        case.check_gradient(inverses[~want[1]], want_inverses[~want[1]])
+
+
+CHECKS = [
+    gather,
+    pairwise,
+    row_reduce,
+    class_reduce,
+    weighted_total,
+    ragged_logdet,
+    cholesky_logdet,
+]
+each_check = pytest.mark.parametrize("check", CHECKS, ids=lambda check: check.__name__)
+
+
+def each_seed(share: float = 1):
+    cases = int(os.environ.get("SIMKERNELS_FUZZ_CASES", 30))
+    return pytest.mark.parametrize("seed", range(math.ceil(share * cases)))
