@@ -81,8 +81,10 @@ cpu.weighted_total, cpu.ragged_logdet = announced(cpu.weighted_total), announced
 
 def run(name, rows):
     z = torch.randn(rows, 8, generator=torch.Generator().manual_seed(0), requires_grad=True)
-    labels = torch.arange(rows) % (1 if name == "LogDet" else 100)
-    value = sk.total_information(getattr(sk, name)(sk.RBF(1.0)), z, labels)
+    # A large jitter spares the one block a second try in float64.
+    classes, options = (1, {"jitter": 1.0}) if name == "LogDet" else (100, {})
+    f = getattr(sk, name)(sk.RBF(1.0), **options)
+    value = sk.total_information(f, z, torch.arange(rows) % classes)
     return value, *torch.autograd.grad(value, z)
 
 class SlowExit:
@@ -123,7 +125,7 @@ def test_ctrl_c_and_exit_end_a_long_call_cleanly():
                     before = cpu_seconds(child)
                     child.send_signal(signal.SIGINT)
                     assert child.stdout.readline() == "interrupted\n"
-                    # Python would also raise once the kernel returned, after about a minute of work.
+                    # Python would raise even if the kernel ran to its end, after far more work.
                     assert cpu_seconds(child) - before < 10
                     assert child.stdout.readline() == "same True\n"
             child.stdin.close()

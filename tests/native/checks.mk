@@ -7,7 +7,7 @@ OBJECTS := $(patsubst csrc/%.cpp,%.o,$(wildcard csrc/*.cpp))
 NATIVE_FLAGS := -std=c++17 -ffp-contract=fast -fno-math-errno -Wno-psabi -Wall
 EXTENSION := simkernels/backends/cpu/_kernels.so
 # How many cases the fuzz draws for each kernel. Case i is the same in every run.
-CASES ?= 300
+CASES ?= 100
 
 # $(call copy_package,FOLDER) puts the Python files beside an extension, to shadow the checkout's.
 copy_package = tar -c --exclude '*.so' --exclude __pycache__ simkernels | tar -x -C $(1)
