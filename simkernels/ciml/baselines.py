@@ -44,8 +44,7 @@ class TunedSVM(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
     def fit(self, rows: Array, labels: Array) -> Self:
         self.rows_ = rows
         unit = 1 / (2 * float(rows.var(axis=0).sum()) or 1.0)
-        can_stratify = np.unique(labels, return_counts=True)[1].min() >= FOLDS
-        folds = (StratifiedKFold if can_stratify else KFold)(FOLDS, shuffle=True, random_state=0)
+        folds = _folds(labels)
         searches = {
             gamma: GridSearchCV(SVC(kernel="precomputed"), {"C": COSTS}, cv=folds).fit(
                 rbf_kernel(rows, gamma=gamma), labels
@@ -57,6 +56,16 @@ class TunedSVM(ClassifierMixin, BaseEstimator):  # type: ignore[misc]
 
     def predict(self, rows: Array) -> Any:
         return self.search_.predict(rbf_kernel(rows, self.rows_, gamma=self.gamma_))
+
+
+def _folds(labels: Array) -> list[tuple[Array, Array]]:
+    """Folds that each train on two classes or more. Too few rows are scored on themselves."""
+    everything = np.arange(len(labels))
+    can_stratify = np.unique(labels, return_counts=True)[1].min() >= FOLDS
+    count = min(FOLDS, len(labels))
+    splitter = (StratifiedKFold if can_stratify else KFold)(count, shuffle=True, random_state=0)
+    folds = [fold for fold in splitter.split(everything, labels) if len(set(labels[fold[0]])) > 1]
+    return folds or [(everything, everything)]
 
 
 def baselines(samples: int) -> dict[str, Any]:

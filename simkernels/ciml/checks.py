@@ -38,7 +38,9 @@ def share(name: str, value: object) -> float:
 
 def device(value: str | torch.device) -> torch.device:
     try:
-        return torch.zeros(1, device=value).device
+        probe = torch.zeros(1, device=value)
+        probe.item()  # "meta" holds no values
+        return probe.device
     except (RuntimeError, AssertionError, ImportError) as error:  # Each kind fails in its own way.
         reason = str(error).splitlines()[0]
         raise ValueError(f"device {str(value)!r} cannot be used here: {reason}") from error

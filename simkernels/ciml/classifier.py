@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
+import pandas as pd
 import torch
 from rich.console import Console
 from rich.progress import track
@@ -105,7 +106,7 @@ class CIMLClassifier(ClassifierMixin, TransformerMixin, BaseEstimator):  # type:
         self.classes_, codes = _encode(y, len(views[0]))
         self.scalings_ = [Scaling.fit(view) for view in views]
         samples = self._samples(views)
-        held_out = None if validation is None else self._prepare(validation[0])
+        held_out = None if validation is None else self._held_out(*validation)
         history = []
         with training.seeded(self._seed(), device), torch.enable_grad():
             module = self._build().to(device)
@@ -121,10 +122,9 @@ class CIMLClassifier(ClassifierMixin, TransformerMixin, BaseEstimator):  # type:
             if self.verbose:
                 epochs = iter(track(epochs, "Training", self.epochs, console=Console(stderr=True)))
             for record in epochs:
-                if validation is not None and held_out is not None:
-                    guesses = self._labels(training.infer(module, held_out, "logits"))
-                    hits = guesses == column_or_1d(validation[1])
-                    record["validation_accuracy"] = float(hits.mean())
+                if held_out is not None:
+                    guesses = self._labels(training.infer(module, held_out[0], "logits"))
+                    record["validation_accuracy"] = float(np.mean(guesses == held_out[1]))
                 history.append(record)
         self._adopt(module, history)
         return self
@@ -163,13 +163,13 @@ class CIMLClassifier(ClassifierMixin, TransformerMixin, BaseEstimator):  # type:
             "joined_columns": list(getattr(self, "feature_names_in_", [])),
             "history": self.history_,
         }
-        storage.write(Path(path), facts, arrays)
+        storage.write(Path(path).expanduser(), facts, arrays)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], device: str | torch.device = "cpu") -> Self:
         """Read a model that `save` wrote. Nothing in the file is run."""
         target = checks.device(device)
-        with storage.opened(Path(path)) as (facts, arrays):
+        with storage.opened(Path(path).expanduser()) as (facts, arrays):
             settings = {name: storage.decode_setting(v) for name, v in facts["settings"].items()}
             self = cls(**settings, device=device)
             self.classes_ = storage.decode_labels(facts["classes"])
@@ -181,13 +181,26 @@ class CIMLClassifier(ClassifierMixin, TransformerMixin, BaseEstimator):  # type:
                 Scaling(**storage.under(f"scaling.{index}.", arrays))
                 for index in range(len(self.layouts_))
             ]
+            weights = storage.under("module.", arrays)
+            self._check_stored(weights)
             with training.seeded(0, torch.device("cpu")):
                 module = self._build()
-            weights = storage.under("module.", arrays)
             module.load_state_dict({name: torch.tensor(v) for name, v in weights.items()})
             history = facts["history"]
         self._adopt(module.to(target), history)
         return self
+
+    def _check_stored(self, weights: dict[str, Array]) -> None:
+        """Before any memory is spent on the network that a file describes."""
+        for scaling, layout in zip(self.scalings_, self.layouts_, strict=True):
+            if any(part.shape != (layout.size,) for part in vars(scaling).values()):
+                raise ValueError("its scaling does not fit its views")
+        with torch.device("meta"):
+            shapes = {name: tuple(v.shape) for name, v in self._build().state_dict().items()}
+        if shapes != {name: v.shape for name, v in weights.items()}:
+            raise ValueError("its weights do not fit its settings")
+        if not all(np.isfinite(v).all() for v in weights.values()):
+            raise ValueError("its weights are not finite")
 
     def _module_settings(self) -> dict[str, Any]:
         shared = inspect.signature(CIML).parameters.keys() - {"view_sizes"}
@@ -211,7 +224,7 @@ class CIMLClassifier(ClassifierMixin, TransformerMixin, BaseEstimator):  # type:
         self, X: Any, sizes: Sequence[int] | None, reset: bool
     ) -> tuple[list[Array], list[inputs.Layout]]:
         if not inputs.is_joined(X):
-            return inputs.separate(X)
+            return inputs.separate(X, sizes)
         joined = validate_data(self, X, reset=reset, **inputs.ARRAY_RULES)
         return inputs.split(joined, sizes, inputs.titles(X))
 
@@ -223,8 +236,16 @@ class CIMLClassifier(ClassifierMixin, TransformerMixin, BaseEstimator):  # type:
         views, given = self._read(X, [layout.size for layout in self.layouts_], reset=False)
         return self._samples(inputs.line_up(views, given, self.layouts_))
 
+    def _held_out(self, X: Any, y: Any) -> tuple[training.Samples, Array]:
+        samples = self._prepare(X)
+        labels = _checked_labels(y, len(samples))
+        if not set(labels.tolist()) & set(self.classes_.tolist()):
+            raise ValueError("None of the labels in validation is among the labels in y.")
+        return samples, labels
+
     def _infer(self, X: Any, field: str) -> torch.Tensor:
         check_is_fitted(self)
+        self.module_.to(checks.device(self.device))  # set_params may have changed it since the fit
         return training.infer(self.module_, self._prepare(X), field)
 
     def _labels(self, logits: torch.Tensor) -> Array:
@@ -232,14 +253,24 @@ class CIMLClassifier(ClassifierMixin, TransformerMixin, BaseEstimator):  # type:
         return labels
 
 
-def _encode(y: Any, rows: int) -> tuple[Array, Array]:
-    """The distinct labels, and each row's index into them."""
+def _checked_labels(y: Any, rows: int) -> Array:
     if y is None:
         raise ValueError("CIMLClassifier requires y to be passed, but the target y is None.")
-    labels = column_or_1d(y.cpu() if isinstance(y, torch.Tensor) else y, warn=True)
+    # Looked for first, since NumPy would turn a NaN among words into the word "nan".
+    if isinstance(y, list | tuple) and pd.isna(np.array(y, dtype=object)).any():
+        raise ValueError(
+            "y must hold labels of one kind, none of them missing, but has NaN or None."
+        )
+    labels: Array = column_or_1d(y.cpu() if isinstance(y, torch.Tensor) else y, warn=True)
     if len(labels) != rows:
         raise ValueError(f"y has {len(labels)} labels, but the views have {rows} rows.")
     assert_all_finite(labels, input_name="y")
+    return labels
+
+
+def _encode(y: Any, rows: int) -> tuple[Array, Array]:
+    """The distinct labels, and each row's index into them."""
+    labels = _checked_labels(y, rows)
     try:
         classes, codes = np.unique(labels, return_inverse=True)
     except TypeError as error:

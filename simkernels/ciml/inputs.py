@@ -8,6 +8,7 @@ from itertools import accumulate
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import scipy.sparse
 import torch
 from sklearn.utils import check_array
@@ -16,6 +17,9 @@ from simkernels.ciml import checks
 from simkernels.ciml.loading import Views
 from simkernels.ciml.scaling import Array
 from simkernels.files.source import listed, naming
+
+# A longer list whose entries so far are all flat is taken for rows, without a look at the rest.
+_MOST_VIEWS = 64
 
 ARRAY_RULES: dict[str, Any] = {
     "accept_sparse": "csr",
@@ -72,7 +76,7 @@ class UnmatchedViews(ValueError):
 def is_joined(data: Any) -> bool:
     """Whether `data` is one table of rows, and not a list of views."""
     if isinstance(data, list | tuple) and data:
-        return np.ndim(data[0]) < 2
+        return not any(entry is None or np.ndim(entry) > 1 for entry in data[:_MOST_VIEWS])
     return not isinstance(data, Views)
 
 
@@ -102,9 +106,18 @@ def split(
     return [_dense(joined[:, span]) for span in spans], layouts
 
 
-def separate(data: Any) -> tuple[list[Array], list[Layout]]:
-    """The views of a `Views`, or of a list of arrays, tensors or data frames."""
+def separate(data: Any, sizes: Sequence[int] | None) -> tuple[list[Array], list[Layout]]:
+    """The views of a `Views`, or of a list of arrays, tensors or data frames.
+
+    Where `sizes` are known, None in the list stands for a view that every sample lacks.
+    """
     views, layouts = [], []
+    if not isinstance(data, Views):
+        _check_row_order([view for view in data if isinstance(view, pd.DataFrame)])
+        if sizes is not None and len(sizes) == len(data):
+            rows = max((np.shape(view)[0] for view in data if np.ndim(view)), default=0)
+            pairs = zip(data, sizes, strict=True)
+            data = [np.full((rows, size), np.nan) if view is None else view for view, size in pairs]
     for index, view in enumerate(data.views if isinstance(data, Views) else data):
         if isinstance(data, Views):
             name, columns = data.view_names[index], data.feature_names[index]
@@ -112,6 +125,8 @@ def separate(data: Any) -> tuple[list[Array], list[Layout]]:
             name, columns = None, titles(view)
         if isinstance(view, torch.Tensor):
             view = view.detach().cpu().double().numpy()
+        if np.ma.isMaskedArray(view):
+            view = view.astype(np.float64).filled(np.nan)
         with naming(f"view {index + 1}"):
             views.append(_dense(check_array(view, **ARRAY_RULES)))
         layouts.append(Layout(views[-1].shape[1], name, columns))
@@ -120,6 +135,16 @@ def separate(data: Any) -> tuple[list[Array], list[Layout]]:
         shapes = listed(str(list(view.shape)) for view in views)
         raise ValueError(f"Each view must have one row for each sample, but they are {shapes}.")
     return views, layouts
+
+
+def _check_row_order(frames: list[pd.DataFrame]) -> None:
+    for frame in frames[1:]:
+        first, other = frames[0].index, frame.index
+        if not first.equals(other) and set(first) == set(other):
+            raise ValueError(
+                "The data frames hold the same rows in different orders, by their indexes. Put "
+                "them in the order of the labels, with frame.loc[labels.index]."
+            )
 
 
 def _dense(view: Any) -> Array:

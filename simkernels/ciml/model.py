@@ -113,8 +113,8 @@ class CIML(nn.Module):
         columns = torch.arange(widest) < torch.tensor(widths)[:, None, None]
         self.register_buffer("columns", columns, persistent=False)
         # How many pieces each term has, in the order of `weights`: one, or one a view or a pair.
-        pieces = torch.tensor([1, 1, views, 1, views, views, 1, views, math.comb(views, 2)])
-        membership = torch.eye(len(pieces)).repeat_interleave(pieces, dim=1)
+        pieces = [1, 1, views, 1, views, views, 1, views, math.comb(views, 2)]
+        membership = torch.block_diag(*(torch.ones(1, count) for count in pieces))
         self.register_buffer("membership", membership, persistent=False)
 
         self.encoders = None if encoders is None else nn.ModuleList(encoders)

@@ -61,7 +61,7 @@ def opened(path: Path) -> Iterator[tuple[dict[str, Any], dict[str, Array]]]:
 
 @contextlib.contextmanager
 def _as_damage(path: Path) -> Iterator[None]:
-    faults = (LookupError, ValueError, TypeError, AttributeError, RuntimeError)
+    faults = (LookupError, ArithmeticError, ValueError, TypeError, AttributeError, RuntimeError)
     try:
         yield
     except (safetensors.SafetensorError, *faults) as error:

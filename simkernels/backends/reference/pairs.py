@@ -25,7 +25,7 @@ def phi_values(x: Tensor, y: Tensor, phi: Phi, identical: Tensor | None = None) 
 
 
 def _squared_distances(x: Tensor, y: Tensor, identical: Tensor | None) -> Tensor:
-    centre = y.detach().mean(-2, keepdim=True)
+    centre = (y.detach() / y.shape[-2]).sum(-2, keepdim=True)  # a mean of no rows would be NaN
     near_x, near_y = x - centre, y - centre
     lengths = near_x.square().sum(-1)[..., :, None] + near_y.square().sum(-1)[..., None, :]
     squared = lengths - 2 * (near_x @ near_y.mT)

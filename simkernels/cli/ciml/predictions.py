@@ -46,6 +46,11 @@ def save(classifier: CIMLClassifier, data: Views, in_order: bool, path: Path) ->
 
 
 def _probabilities(classifier: CIMLClassifier, data: Views, in_order: bool) -> np.ndarray:
+    if len(data.views) != len(classifier.layouts_):
+        raise ValueError(
+            f"The model has {len(classifier.layouts_)} views, but the input has {len(data.views)}. "
+            "For a view that all samples lack, pass a file of its header, ids and empty cells."
+        )
     if in_order:
         return classifier.predict_proba(replace(data, view_names=[""] * len(data.views)))
     titled = sum(layout.columns is not None for layout in classifier.layouts_)
