@@ -155,3 +155,11 @@ def test_a_write_keeps_a_link_and_the_file_s_mode(tmp_path):
     with replacing(link) as draft:
         draft.write_text("new")
     assert link.is_symlink() and (path.read_text(), path.stat().st_mode & 0o777) == ("new", 0o600)
+
+
+@pytest.mark.parametrize(
+    "labels", ["a #N/A b", "a NaN b", "a nan b", "a #REF! b", "1 NA 2", "1 None 2.5"]
+)
+def test_a_missing_label_is_not_a_class(read, labels):
+    with pytest.raises(ValueError, match="row 3, column 'label' has no label"):
+        read("label,x\n{},0.5\n{},1.5\n{},2.5\n".format(*labels.split()))

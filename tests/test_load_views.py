@@ -118,7 +118,6 @@ def test_a_mask_becomes_rows_of_nan(load, zeroed, name, mask, arguments):
 
 
 SQUARE = RANDOM.normal(size=(12, 12))
-LEAKY = np.column_stack([A, Y])
 
 
 @pytest.mark.parametrize(
@@ -134,13 +133,14 @@ LEAKY = np.column_stack([A, Y])
         ({"a": A, "b": B, "code": np.eye(3)[Y - 1]}, "labels", "code", [A, B]),
         ({"a": A, "b": B, "weight": A[:, 0], "Y": Y}, "views", ["a", "b"], [A, B]),
         ({"X": cell(A, B), "W": PRESENT, "Y": Y}, "mask", "W", None),
-        ({"X": cell(LEAKY, B), "Y": Y}, "views", "X", [LEAKY, B]),
     ],
 )
 def test_an_ambiguous_file_lists_its_variables_and_names_the_argument(
     load, variables, argument, value, views
 ):
-    with pytest.raises(ValueError, match=rf"data\.mat: .*{argument}.*The file has: .*\[\d+, \d+\]"):
+    with pytest.raises(
+        ValueError, match=rf"data\.mat: .* {argument}=.*The file has: .*\[\d+, \d+\]"
+    ):
         load(variables)
     settled = load(variables, **{argument: value})
     if views:
@@ -265,3 +265,121 @@ def test_arguments_for_the_other_kind_of_file_are_refused(join, load):
         load(LAYOUTS["cell"], label_column="Y")
     with pytest.raises(ValueError, match="no column 'kind'"):
         join(COLOUR, label_column="kind")
+
+
+def holed(view, *rows):
+    view = view.astype(float)
+    view[list(rows)] = np.nan
+    return view
+
+
+TEXTURE_VIEW, COLOUR_VIEW = holed(A, 1, 4), holed(B, 7)
+
+
+@pytest.mark.parametrize("views", [(), ["colour", "texture"]])
+@pytest.mark.parametrize("mask", [None, "mask"])
+def test_a_mask_s_columns_are_matched_to_the_views_empty_rows(load, views, mask):
+    variables = {"texture": A * PRESENT[:, :1], "colour": B * PRESENT[:, 1:], "mask": PRESENT}
+    assert_views(load(variables, views=views, mask=mask), COLOUR_VIEW, TEXTURE_VIEW)
+
+
+def test_without_empty_rows_a_mask_takes_its_order_from_the_user_not_the_alphabet(load):
+    variables = {"texture": A, "colour": B, "mask": PRESENT, "y": Y}
+    with pytest.raises(ValueError, match="order of its columns, with views="):
+        load(variables)
+    assert_views(load(variables, views=["texture", "colour"]), TEXTURE_VIEW, COLOUR_VIEW)
+
+
+def test_a_mask_that_the_empty_rows_contradict_is_refused(load):
+    with pytest.raises(ValueError, match="empty rows of another view"):
+        load({"V1": A, "V2": B * PRESENT[:, :1], "mask": PRESENT, "y": Y})
+    with pytest.raises(ValueError, match="1 where the views are empty"):
+        load({"V1": TEXTURE_VIEW, "V2": COLOUR_VIEW, "W": 1 - PRESENT, "y": Y}, mask="W")
+
+
+@pytest.mark.parametrize("header", [True, False])
+@pytest.mark.parametrize("width", [1, 3])
+@pytest.mark.parametrize("rows", [(2, 9), (0, 11), (11, 5)])
+def test_without_ids_an_empty_row_is_a_missing_view(join, rows, width, header):
+    views = holed(A[:, :width], rows[0]), holed(2 * A, rows[1])
+    frames = (pd.DataFrame(view).add_prefix("x") for view in views)
+    assert_views(join(*(frame.to_csv(index=False, header=header) for frame in frames)), *views)
+
+
+def test_empty_rows_that_are_only_gaps_are_skipped_and_unclear_ones_refused(join):
+    assert_views(join("a\n0.5\n\n1.5\n", "b\n2.5\n3.5\n\n"), [[0.5], [1.5]], [[2.5], [3.5]])
+    with pytest.raises(ValueError, match="empty rows lie in different places"):
+        join("a\n0.5\n\n1.5\n2.5\n", "b\n2.5\n3.5\n\n\n4.5\n")
+
+
+def test_saved_indexes_that_differ_are_refused_until_their_meaning_is_given(join):
+    texts = pd.DataFrame(A)[:-1].to_csv(), pd.DataFrame(2 * A)[1:].to_csv()
+    with pytest.raises(ValueError, match="'Unnamed: 0' with id_column"):
+        join(*texts)
+    assert_views(join(*texts, id_column="Unnamed: 0"), holed(A, 11), holed(2 * A, 0))
+    assert_views(join(*texts, ignore_columns="Unnamed: 0"), A[:-1], 2 * A[1:])
+
+
+def test_a_shared_column_of_distinct_words_is_the_id(join):
+    data = join("patient,x\np,0.5\nq,1.5\n", "patient,x\nq,2.5\np,3.5\n")
+    assert_views(data, [[0.5], [1.5]], [[3.5], [2.5]])
+
+
+LONG, CODES = RANDOM.normal(size=(24, 3)), np.arange(24) % 3
+
+
+@pytest.mark.parametrize("views", [(), ["X1", "X2"]])
+@pytest.mark.parametrize(
+    ("column", "labels"),
+    [
+        (CODES + 1, CODES),
+        (CODES / 2, CODES),
+        (CODES, np.array(["cat", "dog", "eel"])[CODES]),
+        (1000 + 3 * np.arange(24), CODES),
+    ],
+)
+def test_an_id_or_a_label_in_an_array_is_not_taken_as_a_feature(load, column, labels, views):
+    variables = {"X1": np.c_[LONG, column], "X2": LONG, "y": labels}
+    with pytest.raises(ValueError, match="'X1:4' may not be a feature"):
+        load(variables, views=views)
+    assert_views(load(variables, views=views, ignore_columns="X1:4"), LONG, LONG)
+    for title in ("X1:4", "X1"):
+        assert_views(load(variables, views=views, feature_columns=title), variables["X1"], LONG)
+
+
+def test_one_hot_labels_are_no_features_but_a_trait_of_one_class_is(join):
+    table = measurements(label=CODES, is_cat=CODES == 0)
+    assert join(table.to_csv(index=False)).view_sizes == [4]
+    with pytest.raises(ValueError, match=r"'is_cat' may not be a feature.*one-hot"):
+        join(table.assign(is_dog=CODES == 1, is_eel=CODES == 2).to_csv(index=False))
+
+
+def test_a_missing_label_in_an_array_of_text_is_not_a_class(load):
+    with pytest.raises(ValueError, match="sample 2 of y has no label"):
+        load({"X": cell(A, B), "y": np.array(["oak", "nan", "elm"] * 4)})
+
+
+def test_numbers_named_like_an_id_beside_the_id_are_not_dropped_in_silence(join):
+    text = "id,index,x\na,40,0.5\nb,17,1.5\n"
+    with pytest.raises(ValueError, match="'index' may not be a feature"):
+        join(text)
+    assert_views(join(text, feature_columns="index"), [[40, 0.5], [17, 1.5]])
+
+
+def test_a_spreadsheet_s_true_and_false_beside_an_empty_row(join):
+    data = join("id,f,x\na,TRUE,0.5\nb,,\nc,FALSE,1.5\n", "id,z\na,0.5\nb,1.5\nc,2.5\n")
+    np.testing.assert_array_equal(data.views[0], [[1, 0.5], [np.nan, np.nan], [0, 1.5]])
+
+
+def test_a_view_may_be_missing_for_every_sample(join):
+    empty = "id,u,v\na,,\nb,,\n"
+    assert_views(join("id,x\na,0.5\nb,1.5\n", empty), [[0.5], [1.5]], np.full((2, 2), np.nan))
+    with pytest.raises(ValueError, match="no values in any view"):
+        join(empty)
+
+
+def test_one_sample_opens_once_its_side_is_given(tmp_path):
+    np.savez(tmp_path / "one.npz", X1=A[:1], X2=B[:1], y=[2], id=["p"])
+    data = load_views(tmp_path / "one.npz", samples_in="rows")
+    assert_views(data, A[:1], B[:1])
+    assert (data.labels.tolist(), data.ids.tolist()) == ([2], ["p"])

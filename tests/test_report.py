@@ -197,3 +197,18 @@ def test_normalize_compares_directions():
 def test_bad_input_names_its_cause(z, labels, cause):
     with pytest.raises(ValueError, match=cause):
         geometry_report(z, labels)
+
+
+def test_a_report_is_searched_and_listed_by_its_labels_as_they_were_given():
+    z, codes = blobs([[0, 0], [9, 9]], [5, 7])
+    report = geometry_report(z, np.array(["cat", "dog"])[codes])
+    assert list(report) == ["cat", "dog"] and len(report) == 2
+    assert "cat" in report and "eel" not in report and None not in report
+    report = geometry_report(z, [(int(code), "a") for code in codes])
+    assert report[1, "a"].count == 7 and report.pair((0, "a"), (1, "a")).counts == (5, 7)
+
+
+@pytest.mark.parametrize("tau", [1e-300, 1e300])
+def test_a_tau_that_no_distance_could_be_measured_by_is_refused(tau):
+    with pytest.raises(ValueError, match="tau must be within"):
+        geometry_report(*blobs([[0, 0], [9, 9]], 5), tau=tau)

@@ -102,3 +102,65 @@ def test_a_file_that_cannot_be_used_gives_one_line_and_damages_nothing(report, a
     (line,) = err.splitlines()
     assert (code, out) == (1, "") and arguments.split()[0] in line and cause in line
     assert {path: path.read_bytes() for path in Path().iterdir()} == before
+
+
+SHUFFLE = [2, 0, 3, 1]
+
+
+def matched(report, *arguments):
+    code, out, err = report(*arguments, "--json", "-", "--no-picture")
+    assert code == 0, err
+    assert {c["label"]: c["spread"] for c in json.loads(out)["classes"]} == pytest.approx(SPREADS)
+    return err
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "ids"),
+    [
+        ("patient", "patient", list("pqrs")),
+        ("patient", "subject", list("pqrs")),
+        ("patient_id", "patient_id", [70, 12, 45, 31]),
+        (None, None, range(4)),
+    ],
+)
+def test_labels_are_matched_on_the_ids_that_both_files_have(report, ours, theirs, ids):
+    pd.DataFrame(Z, pd.Index(ids, name=ours), ["a", "b"]).to_csv("z.csv")
+    pd.DataFrame({"label": LABELS}, pd.Index(ids, name=theirs)).iloc[SHUFFLE].to_csv("y.csv")
+    assert "matched by id" in matched(report, "z.csv", "--labels", "y.csv")
+
+
+def test_an_array_s_own_ids_are_matched(report):
+    np.savez("z.npz", z=Z, id=list("pqrs"))
+    assert "matched by id" in matched(report, "z.npz", "--labels", "by_id.csv")
+
+
+def test_shuffled_ids_in_one_file_are_refused_until_their_meaning_is_given(report):
+    files = ("z.npy", "--labels", "y.csv")
+    pd.DataFrame({"id": range(4), "label": LABELS}).to_csv("y.csv", index=False)
+    assert "matched by position" in matched(report, *files)
+    pd.DataFrame({"id": SHUFFLE, "label": LABELS[SHUFFLE]}).to_csv("y.csv", index=False)
+    code, _, err = report(*files)
+    assert code == 1 and "--id-column" in err and "--ignore-column" in err
+    assert "matched by id" in matched(report, *files, "--id-column", "id")
+    pd.DataFrame({"id": SHUFFLE, "label": LABELS}).to_csv("y.csv", index=False)
+    assert "matched by position" in matched(report, *files, "--ignore-column", "id")
+
+
+def test_a_shared_column_that_repeats_still_shows_a_shuffle(report):
+    frame = pd.DataFrame(Z, columns=["a", "b"]).assign(site=list("uuvv"), label=LABELS)
+    frame[["site", "a", "b"]].to_csv("z.csv", index=False)
+    frame[["site", "label"]].iloc[SHUFFLE].to_csv("y.csv", index=False)
+    assert "differ in 'site'" in report("z.csv", "--labels", "y.csv")[2]
+
+
+def test_an_array_s_column_of_ids_is_not_taken_as_a_feature(report):
+    np.savez("z.npz", z=np.c_[np.arange(8), np.tile(Z, (2, 1))], y=np.tile(LABELS, 2))
+    assert "'z:1' may not be a feature" in report("z.npz")[2]
+    assert "of width 2" in report("z.npz", "--no-picture", "--ignore-column", "z:1")[1]
+    assert "of width 3" in report("z.npz", "--no-picture", "--feature-column", "z:1")[1]
+
+
+@pytest.mark.parametrize("option", ["--tau 1e300", "--output x.pgf"])
+def test_an_option_that_cannot_be_met_gives_one_line(report, option):
+    code, _, err = report("both.npz", *option.split())
+    assert code == 1 and len(err.splitlines()) == 1

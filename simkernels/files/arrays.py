@@ -1,7 +1,8 @@
 """The arrays in a .npy, .npz or .mat file, by name. Nothing is ever unpickled."""
 
+import re
 import warnings
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -11,12 +12,15 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from simkernels.files import names
+from simkernels.files.layout import MISSING, is_number
 from simkernels.files.source import check_file, check_size, listed, naming
 
 Array: TypeAlias = NDArray[Any]
 Arrays: TypeAlias = dict[str, Array]
 
 SUFFIXES = (".npy", ".npz", ".mat")
+_NO_LABEL = (*MISSING, "<NA>", "#DIV/0!", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#VALUE!")
+_ALSO_WORDS = ("NA", "None", "NULL", "null")  # North America, say, where the classes are words
 
 
 def holds_arrays(path: Path) -> bool:
@@ -84,6 +88,41 @@ def label_candidates(arrays: Arrays, sizes: Collection[int] | None = None) -> li
     named = [name for name in vectors if names.means_y(name)]
     choices = [[n for n in named if n in pool] for pool in (repeating, fitting)]
     return choices[0] or choices[1] or repeating or named
+
+
+def check_no_missing_label(labels: Array, place: Callable[[int], str]) -> None:
+    """Refuse text that stands for no value. `place` words a row, counted from 0."""
+    if labels.dtype.kind not in "US":
+        return
+    text = np.char.strip(labels if labels.dtype.kind == "U" else _decoded(labels))
+    distinct = set(np.unique(text).tolist())
+    real = distinct.difference(_NO_LABEL)
+    marks = distinct - real - set(() if real and all(map(is_number, real)) else _ALSO_WORDS)
+    if marks:
+        row = int(np.isin(text, list(marks)).argmax())
+        raise ValueError(
+            f"{place(row)} has no label, but {str(text[row])!r}. Fill it in or remove the sample; "
+            "if that is a class, rename it."
+        )
+
+
+def find_ids(arrays: Arrays, size: int, given: str | None = None) -> tuple[str, Array] | None:
+    """The one vector that names each sample: any such text, or numbers under a name like `id`."""
+    found = [
+        (name, np.char.strip(array.ravel().astype(int if is_numeric(array) else str).astype(str)))
+        for name, array in arrays.items()
+        if array.size == size
+        and size in array.shape
+        and given in (None, name)
+        and (array.dtype.kind in "US" or (is_whole(array) and (given or names.ends_in_id(name))))
+        and len(np.unique(array)) == size
+        and (given or not re.search(r"feature|column|class|label", name, re.IGNORECASE))
+    ]
+    return found[0] if len(found) == 1 else None
+
+
+def _decoded(text: Array) -> Array:
+    return np.char.decode(text, errors="backslashreplace")
 
 
 def _read_numpy(path: Path) -> dict[str, Any]:

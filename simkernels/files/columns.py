@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,8 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from simkernels.files import names
-from simkernels.files.arrays import is_whole
+from simkernels.files.arrays import check_no_missing_label, is_whole
+from simkernels.files.doubts import doubtful_column
 from simkernels.files.layout import is_number
 from simkernels.files.source import listed
 from simkernels.files.tables import Table
@@ -40,6 +41,16 @@ class Roles:
     label: int | None
     rest: list[int]
     index: int | None  # an unnamed column that only counts the rows
+    spare_ids: list[int]  # named like ids, but not the id
+
+    def with_id(self, column: int) -> "Roles":
+        former = [] if self.id is None else [self.id]
+        return replace(
+            self,
+            id=column,
+            rest=[other for other in self.rest if other != column],
+            spare_ids=[other for other in [*self.spare_ids, *former] if other != column],
+        )
 
 
 def check_titles(tables: Sequence[Table], choices: Choices) -> None:
@@ -69,8 +80,8 @@ def assign_roles(table: Table, choices: Choices) -> Roles:
     free = [column for column in free if column not in indexes]
     ids = [c for c in free if _is_id(table, c)]
     best = [c for c in ids if names.words(table.name(c)) == "id"]
-    best = best or [c for c in ids if not _is_unnamed(table, c)] or ids
-    # The report has no option for the id, and seldom a use for it.
+    best = best or [c for c in ids if not is_unnamed(table, c)] or ids
+    # The report seldom has a use for the id, and says which it matched on.
     id_ = choose("id_column", best[:1] if choices.as_options else best)
     label = choose("label_column", [c for c in free if names.means_label(table.name(c))])
     unused = {id_, label, *ids, *indexes, *map(table.find, choices.ignore_columns)}
@@ -79,10 +90,11 @@ def assign_roles(table: Table, choices: Choices) -> Roles:
         label,
         [column for column in table.columns if column not in unused],
         min(indexes, default=None),
+        [column for column in ids if column != id_],
     )
 
 
-def read_ids(table: Table, column: int | None) -> NDArray[np.str_] | None:
+def read_ids(table: Table, column: int | None, choices: Choices) -> NDArray[np.str_] | None:
     if column is None:
         return None
     ids = _filled_text(table, column, "an id")
@@ -91,13 +103,15 @@ def read_ids(table: Table, column: int | None) -> NDArray[np.str_] | None:
         first = int(np.argmax(ids == ids[repeats[0]]))
         raise ValueError(
             f"rows {table.row_number(first)} and {table.row_number(repeats[0])} have the same id, "
-            f"{str(ids[first])!r}, in column {table.title(column)!r}."
+            f"{str(ids[first])!r}, in column {table.handle(column)!r}. If that is not the id, "
+            f"name it with {choices.spell('ignore_columns')} or {choices.spell('feature_columns')}."
         )
     return ids
 
 
 def read_labels(table: Table, column: int) -> NDArray[Any]:
     labels = _filled_text(table, column, "a label")
+    check_no_missing_label(labels, lambda position: table.cell(position, column))
     distinct, firsts = np.unique(labels, return_index=True)
     seen: dict[str, int] = {}
     for label, position in zip(distinct.tolist(), firsts.tolist(), strict=True):
@@ -129,60 +143,28 @@ def read_features(
     if not roles.rest:
         raise ValueError(f"there is no column of features. {table.describe()}")
     values = table.numbers(roles.rest)
-    present = ~np.isnan(values).all(axis=1)
-    wholes = [is_whole(column[present]) for column in values.T]
-    fractional = np.flatnonzero(np.logical_not(wholes))
-    vouched = set(map(table.find, choices.feature_columns))
-    for place, column in enumerate(roles.rest):
-        if not wholes[place] or column in vouched:
-            continue
-        # Ids and labels are put before or after the measurements, not among them.
-        apart = len(fractional) > 0 and not fractional[0] < place < fractional[-1]
-        known = None if labels is None else labels[present]
-        may_be_id = roles.id is None and (apart or place == 0)
-        doubt = _doubt(table.name(column), values[present, place], known, apart, may_be_id)
-        doubt = "it has no name, like an index" if _is_unnamed(table, column) else doubt
-        if doubt:
-            arguments = ["label_column"] * (labels is None) + ["ignore_columns"]
-            arguments[:0] = ["id_column"] * (roles.id is None and not choices.as_options)
-            raise ValueError(
-                f"column {table.title(column)!r} may not be a feature: {doubt}. Name it with "
-                f"{' or '.join(map(choices.spell, arguments))}, or if it is a feature, with "
-                f"{choices.spell('feature_columns')}."
-            )
+    named = set(map(table.find, choices.feature_columns))
+    vouched = {place for place, column in enumerate(roles.rest) if column in named}
+    unnamed = (
+        (place, "it has no name, like an index")
+        for place, column in enumerate(roles.rest)
+        if place not in vouched and is_unnamed(table, column) and is_whole(values[:, place])
+    )
+    titles = [table.name(column) for column in roles.rest]
+    doubt = next(unnamed, None) or doubtful_column(
+        values, labels, vouched, titles, lacks_id=roles.id is None, lacks_label=labels is None
+    )
+    if doubt:
+        arguments = ["id_column"] * (roles.id is None) + ["label_column"] * (labels is None)
+        raise ValueError(
+            f"column {table.handle(roles.rest[doubt[0]])!r} may not be a feature: {doubt[1]}. Name "
+            f"it with {' or '.join(map(choices.spell, [*arguments, 'ignore_columns']))}, or if it "
+            f"is a feature, with {choices.spell('feature_columns')}."
+        )
     return values
 
 
-def numbers_rows(values: NDArray[np.float64]) -> bool:
-    """Whether they are consecutive whole numbers, in any order."""
-    return is_whole(values) and bool((np.diff(np.sort(values)) == 1).all())
-
-
-def _doubt(
-    name: str,
-    values: NDArray[np.float64],
-    labels: NDArray[Any] | None,
-    apart: bool,
-    may_be_id: bool,
-) -> str | None:
-    """Why a column of whole numbers looks like an id or a label, if it does."""
-    count, distinct = len(values), len(np.unique(values))
-    if names.hints_at_no_feature(name) and distinct > 1:
-        return "its name suggests an id or a label"
-    if count > 4 and numbers_rows(values):
-        return "it numbers the rows"
-    if distinct == count >= 20 and (may_be_id or (np.diff(values) > 0).all()):
-        return "it has another whole number in each row, as ids do"
-    if not 1 < distinct <= count / 2:
-        return None
-    if labels is None:
-        return "it holds a few whole numbers, as labels do" if apart else None
-    pairs = len(set(zip(values.tolist(), labels.tolist(), strict=True)))
-    repeats_labels = count >= 10 and pairs == distinct == len(np.unique(labels))
-    return "it repeats the labels as numbers" if repeats_labels else None
-
-
-def _is_unnamed(table: Table, column: int) -> bool:
+def is_unnamed(table: Table, column: int) -> bool:
     """Whether the header passes it over, or has the name that pandas then makes up."""
     return bool(table.layout.header and re.fullmatch(r"(Unnamed: [\d.]+)?", table.name(column)))
 
@@ -190,14 +172,14 @@ def _is_unnamed(table: Table, column: int) -> bool:
 def _is_index(table: Table, column: int) -> bool:
     """Whether it is the row number that pandas or R writes before the table."""
     cells = table.frame[column].to_numpy()
-    if not (_is_unnamed(table, column) and is_whole(cells)):
+    if not (is_unnamed(table, column) and is_whole(cells)):
         return False
     return bool(cells[0] in (0, 1) and (np.diff(cells) == 1).all())
 
 
 def _is_id(table: Table, column: int) -> bool:
     name, cells = table.name(column), table.frame[column].dropna()
-    if not (names.means_id(name) or _is_unnamed(table, column)):
+    if not (names.means_id(name) or is_unnamed(table, column)):
         return False
     if names.words(name) == "id":
         return True

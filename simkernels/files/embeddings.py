@@ -1,12 +1,12 @@
 """Labelled embeddings from a user's file, for the geometry report."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
-import pandas as pd
 
-from simkernels.files import columns, names
+from simkernels.files import columns, label_files, matrices
 from simkernels.files.arrays import (
     Array,
     Arrays,
@@ -14,12 +14,11 @@ from simkernels.files.arrays import (
     holds_arrays,
     is_matrix,
     is_numeric,
-    is_vector,
-    label_candidates,
     pick,
     read_arrays,
 )
 from simkernels.files.columns import Choices, Roles
+from simkernels.files.join import Rows, share_ids
 from simkernels.files.source import listed, naming
 from simkernels.files.tables import Table, read_table
 
@@ -31,67 +30,49 @@ class Labelled:
     origin: str  # which columns or variables were taken, for the user to check
 
 
-@dataclass(frozen=True)
-class _Labels:
-    values: Array
-    origin: str
-    ids: Array | None = None
-
-
 def read_embeddings(
     path: Path, labels_path: Path | None, variable: str | None, choices: Choices
 ) -> Labelled:
-    labels = None
-    if labels_path:
-        labels = _read_label_file(labels_path, choices.label_column)
-        choices = replace(choices, label_column=None)
+    is_table = labels_path and not holds_arrays(labels_path)
+    source = read_table(labels_path, choices.titles()) if labels_path and is_table else labels_path
     if holds_arrays(path):
-        arrays = read_arrays(path)
-        with naming(path):
-            return _from_arrays(arrays, labels, variable, choices)
-    table = read_table(path, choices.titles())
-    with naming(path):
-        if variable:
-            raise ValueError("--variable is for files of arrays, but this is a table.")
-        return _from_table(table, labels, choices)
-
-
-def _read_label_file(path: Path, title: str | None) -> _Labels:
-    if holds_arrays(path):
-        arrays = read_arrays(path)
-        with naming(path):
-            title = title or (next(iter(arrays)) if len(arrays) == 1 else None)
-            return replace(_label_array(arrays, title), origin=str(path))
-    choices = Choices(label_column=title, as_options=True)
-    table = read_table(path, choices.titles())
-    with naming(path):
-        roles = _labelled_roles(table, choices)
-        assert roles.label is not None
-        ids = columns.read_ids(table, roles.id)
-        return _Labels(columns.read_labels(table, roles.label), str(path), ids)
-
-
-def _label_array(arrays: Arrays, name: str | None) -> _Labels:
-    if name is None:
-        sizes = {size for array in arrays.values() if array.ndim > 1 for size in array.shape}
-        found = label_candidates(arrays, sizes or None)
-        found = [name for name in found if not names.means_bookkeeping(name)]
-        if len(found) != 1:
-            raise ValueError(
-                f"{'several arrays could be' if found else 'no array looks like'} the labels. Name "
-                f"them with --label-column, or give their file with --labels. {describe(arrays)}"
-            )
-        (name,) = found
-    labels = pick(arrays, name)
-    return _Labels(labels.ravel() if is_vector(labels) else labels, repr(name))
+        return _from_arrays(path, source, variable, choices)
+    if variable:
+        raise ValueError(f"{path}: --variable is for files of arrays, but this is a table.")
+    return _from_table(read_table(path, choices.titles()), source, choices)
 
 
 def _from_arrays(
-    arrays: Arrays, labels: _Labels | None, name: str | None, choices: Choices
+    path: Path, source: Table | Path | None, name: str | None, choices: Choices
 ) -> Labelled:
-    if choices.ignore_columns or choices.feature_columns:
-        raise ValueError("--ignore-column and --feature-column are for tables, not for arrays.")
-    labels = labels or _label_array(arrays, choices.label_column)
+    arrays = read_arrays(path)
+    with naming(path):
+        if source is None:
+            labels, origin = label_files.label_array(arrays, choices.label_column)
+        name = _embeddings_name(arrays, name)
+    z = arrays[name]
+    widths = {name: z.shape[1]} if z.ndim == 2 else {}
+    for title in replace(choices, label_column=None).titles():
+        in_table = isinstance(source, Table) and source.find(title) is not None
+        if not (in_table or title in arrays or matrices.names_columns(title, widths, choices)):
+            raise ValueError(
+                f"{path}: there is no column {title!r}. The first of an array is '{name}:1'. "
+                f"{describe(arrays)}"
+            )
+    if source is not None:
+        rows = label_files.array_rows(path, arrays, len(np.atleast_1d(z)), choices)
+        if isinstance(source, Table):
+            labels, origin = label_files.from_table(rows, source, _roles(source, choices), choices)
+        else:
+            labels, origin = label_files.from_arrays(rows, source, choices)
+    # Other shapes are the report's to take or to refuse.
+    if z.ndim == 2 and labels.shape == z.shape[:1]:
+        with naming(path):
+            z = matrices.features(name, z, labels, choices)
+    return Labelled(z, labels, f"Embeddings: {name!r}. Labels: {origin}.")
+
+
+def _embeddings_name(arrays: Arrays, name: str | None) -> str:
     if name is None:
         found = [
             name
@@ -106,63 +87,39 @@ def _from_arrays(
         (name,) = found
     if not is_numeric(pick(arrays, name)):
         raise ValueError(f"{name!r} does not hold real numbers. {describe(arrays)}")
-    return Labelled(arrays[name], labels.values, f"Embeddings: {name!r}. Labels: {labels.origin}.")
+    return name
 
 
-def _from_table(table: Table, labels: _Labels | None, choices: Choices) -> Labelled:
-    if labels is None:
-        roles = _labelled_roles(table, choices)
-        assert roles.label is not None
-        labels = _Labels(
-            columns.read_labels(table, roles.label), f"column {table.title(roles.label)!r}"
-        )
+def _from_table(table: Table, source: Table | Path | None, choices: Choices) -> Labelled:
+    own = choices if source is None else replace(choices, label_column=None)
+    tables: Sequence[Table] = [table, source] if isinstance(source, Table) else [table]
+    with naming(table.path):
+        columns.check_titles(tables, own)
+    roles = _roles(table, own)
+    if source is None:
+        with naming(table.path):
+            roles, column = label_files.with_label(table, roles)
+            labels, origin = columns.read_labels(table, column), f"column {table.title(column)!r}"
+    elif isinstance(source, Table):
+        roles, theirs = share_ids(tables, [roles, _roles(source, choices)], choices)
+        roles = label_files.with_their_ids(table, roles, source, theirs, choices)
+        rows = Rows.of(table, roles, choices)
+        labels, origin = label_files.from_table(rows, source, theirs, choices)
     else:
-        columns.check_titles([table], choices)
-        roles = columns.assign_roles(table, choices)
-        labels = replace(labels, values=_in_order_of(table, roles, labels))
+        labels, origin = label_files.from_arrays(Rows.of(table, roles, choices), source, choices)
     roles = replace(roles, rest=[column for column in roles.rest if not table.is_text(column)])
-    values = columns.read_features(table, roles, choices, labels.values)
-    if np.isnan(values).any():
-        position, place = np.argwhere(np.isnan(values))[0]
-        raise ValueError(f"{table.cell(position, roles.rest[place])} has no value.")
-    origin = f"Embeddings: {listed(map(table.title, roles.rest), 4)}. Labels: {labels.origin}."
+    with naming(table.path):
+        values = columns.read_features(table, roles, choices, labels)
+        if np.isnan(values).any():
+            position, place = np.argwhere(np.isnan(values))[0]
+            raise ValueError(f"{table.cell(position, roles.rest[place])} has no value.")
+    origin = f"Embeddings: {listed(map(table.title, roles.rest), 4)}. Labels: {origin}."
     if unused := sorted(set(table.columns) - {roles.label, *roles.rest}):
         origin += f" Not used: {listed(table.name(c) or f'column {c + 1}' for c in unused)}."
-    return Labelled(values, labels.values, origin)
+    return Labelled(values, labels, origin)
 
 
-def _labelled_roles(table: Table, choices: Choices) -> Roles:
-    """Where no name marks the labels, they are the only column, or the only words that repeat."""
-    columns.check_titles([table], choices)
-    roles = columns.assign_roles(table, choices)
-    if roles.label is not None:
-        return roles
-    found = [
-        c for c in roles.rest if table.is_text(c) and table.frame[c].dropna().duplicated().any()
-    ]
-    found = roles.rest if len(roles.rest) == 1 else found
-    if len(found) != 1 or names.means_bookkeeping(table.name(found[0])):
-        raise ValueError(
-            "it is not clear which column holds the labels. Name it with --label-column, or give "
-            f"their file with --labels. {table.describe()}"
-        )
-    return replace(roles, label=found[0], rest=[c for c in roles.rest if c != found[0]])
-
-
-def _in_order_of(table: Table, roles: Roles, labels: _Labels) -> Array:
-    ids = None if labels.ids is None else columns.read_ids(table, roles.id)
-    if ids is None:
-        if len(labels.values) != len(table):
-            raise ValueError(
-                f"it has {len(table)} rows, but {labels.origin} has {len(labels.values)} labels."
-            )
-        return labels.values
-    places = pd.Index(labels.ids).get_indexer(ids)
-    if (places < 0).any():
-        position = int(places.argmin())
-        raise ValueError(
-            f"the id {str(ids[position])!r} in row {table.row_number(position)} has no label in "
-            f"{labels.origin}."
-        )
-    values: Array = labels.values[places]
-    return values
+def _roles(table: Table, choices: Choices) -> Roles:
+    with naming(table.path):
+        columns.check_titles([table], Choices(label_column=choices.label_column))
+        return columns.assign_roles(table, choices)

@@ -50,6 +50,10 @@ def means_id(name: str) -> bool:
     return bool(re.fullmatch(_ID, words(name)))
 
 
+def ends_in_id(name: str) -> bool:
+    return means_id(name) or bool(re.fullmatch(r".* (id|uu?id)", words(name)))
+
+
 def hints_at_no_feature(name: str) -> bool:
     """Whether whole numbers under this name are more likely a code than a measurement."""
     pattern = rf"(.* )?({_LABEL}|{_BOOKKEEPING}|ids?|idx)( (index|code|no|num|number))?|y( true)?"

@@ -31,6 +31,7 @@ class Table:
     path: Path
     layout: Layout
     frame: pd.DataFrame
+    end: int  # the number of the last row, empty ones included
 
     def __len__(self) -> int:
         return len(self.frame)
@@ -47,6 +48,20 @@ class Table:
         """What a user would call the column: its name, or else its position from 1."""
         return self.name(column) or str(column + 1)
 
+    def handle(self, column: int) -> str:
+        """A title that `find` takes. Under a header, a position could be another column's name."""
+        is_unnamed = self.layout.header and not self.name(column)
+        return f"Unnamed: {column}" if is_unnamed else self.title(column)
+
+    def slots(self) -> tuple[NDArray[np.int64], int]:
+        """Each row's place from 0 if the empty rows count too, and how many rows there then are."""
+        with self.path.open(encoding=_ENCODING) as file:
+            written = np.array([bool(line.strip()) for line in file])
+        # Blank lines around the table are no rows, but a line of separators is one.
+        first = self.layout.skipped if self.layout.header else int(written.argmax())
+        last = max(self.end - int(written[::-1].argmax()), self.row_number(-1))
+        return self.frame.index.to_numpy(np.int64) - first - 1, last - first
+
     def row_number(self, position: int) -> int:
         return int(self.frame.index[position])
 
@@ -56,6 +71,7 @@ class Table:
     def find(self, title: str) -> int | None:
         found = [c for c in self.columns if names.key(self.title(c)) == names.key(title)]
         found = [c for c in found if self.title(c) == title] or found
+        found = found or [c for c in self.columns if self.handle(c) == title]
         if len(found) > 1:
             raise ValueError(f"{len(found)} columns are named {title!r}. Rename all but one.")
         return found[0] if found else None
@@ -69,7 +85,7 @@ class Table:
         if cells.dtype.kind in "biuf":
             return bool(cells.empty)
         typed = cells.astype(str).str.strip()
-        return not typed.str.fullmatch(_NUMBER_LIKE + "|True|False").mean() >= 0.5
+        return not typed.str.fullmatch(_NUMBER_LIKE + "|(?i:true|false)").mean() >= 0.5
 
     def text(self, column: int) -> NDArray[np.str_]:
         """The cells as typed, less the spaces around them. It takes a second pass to keep 007."""
@@ -90,7 +106,7 @@ class Table:
 
     def _parse(self, column: int) -> Any:
         typed = pd.Series(self.text(column))
-        plain = typed.str.replace("−", "-").replace({"True": "1", "False": "0"})
+        plain = typed.str.lower().str.replace("−", "-").replace({"true": "1", "false": "0"})
         if self.layout.decimal == ",":
             plain = plain.str.translate(str.maketrans(",.", ".,"))
         values = pd.to_numeric(plain, errors="coerce")
@@ -122,7 +138,8 @@ def read_table(path: Path, expected: Collection[str] = ()) -> Table:
             raise ValueError(f"it is cut short, or its rows differ in length ({cause}).") from error
         present = frame.notna()
         named = np.array([bool(name) for name in layout.header or [""] * layout.width])
-        table = Table(path, layout, frame.loc[present.any(axis=1), present.any() | named])
+        filled = frame.loc[present.any(axis=1), present.any() | named]
+        table = Table(path, layout, filled, layout.skipped + len(frame))
         _check_edges(table)
     return table
 

@@ -23,6 +23,7 @@ CROWDED = 0.25
 # A few rows that happen to lie close together hide their crowding, but not their overlaps.
 ENGULFED = 0.5
 _POINT = 1e-4  # of the usual distance to the nearest class: a smaller spread is no spread
+_TAU_RANGE = 1e12  # times the typical spread, either way: squared distances then fit in float32
 
 
 def geometry_report(
@@ -45,6 +46,11 @@ def geometry_report(
     spreads, single = variances.sqrt(), moments.counts < 2
     typical = _typical_spread(spreads, moments.means)
     scale = typical if tau is None else tau / unit
+    if not 1 / _TAU_RANGE <= scale / typical <= _TAU_RANGE:
+        raise ValueError(
+            f"tau must be within a factor of {_TAU_RANGE:g} of the typical class's spread, "
+            f"{typical * unit:.4g}, but got {tau:g}."
+        )
     neighbours = find_neighbours(batch.rows, moments, scale)
 
     def matrix(overlaps: Tensor) -> Floats:

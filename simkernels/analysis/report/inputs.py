@@ -1,7 +1,5 @@
 """Embeddings of any array type and labels of any kind, checked and grouped."""
 
-import math
-from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
@@ -9,7 +7,7 @@ import torch
 from torch import Tensor
 
 from simkernels import checks
-from simkernels.analysis.report.result import Label
+from simkernels.analysis.report.labels import Label, plain
 from simkernels.batch import IGNORED_LABEL, Batch, Integers, group_rows
 from simkernels.files.names import natural
 
@@ -62,31 +60,10 @@ def _number(labels: Any) -> tuple[Integers, list[Label]]:
                 f"{list(shape)}. For one-hot labels, pass labels.argmax(1)."
             )
         labels = labels.flatten().tolist() if isinstance(labels, Tensor) else np.ravel(labels)
-    values = [_plain(label, index) for index, label in enumerate(labels)]
+    values = [plain(label, index) for index, label in enumerate(labels)]
     distinct = sorted(set(values) - {IGNORED_LABEL}, key=_natural)
     codes = {label: code for code, label in enumerate(distinct)}
     return np.array([codes.get(value, IGNORED_LABEL) for value in values], np.int64), distinct
-
-
-def _plain(label: Any, index: int) -> Label:
-    """The label as a value that JSON can hold."""
-    if isinstance(label, list) and len(label) == 1:
-        (label,) = label
-    if isinstance(label, Tensor) or (
-        isinstance(label, np.generic) and label.dtype.kind not in "Mm"
-    ):
-        label = label.item()
-    if not isinstance(label, Hashable):
-        raise ValueError(f"labels must hold one class for each row, but index {index} is {label}.")
-    if isinstance(label, bytes):
-        return label.decode(errors="backslashreplace")
-    if type(label) in (str, int, bool):
-        return label  # type: ignore[return-value]
-    if isinstance(label, float) and math.isfinite(label):
-        return int(label) if label.is_integer() else label
-    if isinstance(label, float) or str(label) in ("None", "<NA>", "NaT"):
-        raise ValueError(f"each row needs a label, but the one at index {index} is {label}.")
-    return str(label)
 
 
 def _natural(label: Label) -> tuple[Any, ...]:

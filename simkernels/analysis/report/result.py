@@ -2,14 +2,14 @@
 
 import json
 import math
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
+from simkernels.analysis.report.labels import Label, plain
 from simkernels.batch import Floats
-
-Label: TypeAlias = str | int | float | bool
 
 OVERLAPS = ("centroid", "covariance", "nearest_mode")
 FEW_ROWS = 10  # A smaller class is marked: its figures are rough, and some cannot be had at all.
@@ -56,13 +56,27 @@ class GeometryReport:
     covariance: Floats
     nearest_mode: Floats
 
-    def __getitem__(self, label: Label) -> ClassFigures:
+    def __getitem__(self, label: object) -> ClassFigures:
         return self.classes[self._index(label)]
+
+    def __iter__(self) -> Iterator[Label]:
+        """The labels, as a dictionary gives its keys."""
+        return (figures.label for figures in self.classes)
+
+    def __len__(self) -> int:
+        return len(self.classes)
+
+    def __contains__(self, label: object) -> bool:
+        try:
+            self._index(label)
+        except KeyError:
+            return False
+        return True
 
     def __repr__(self) -> str:
         return f"GeometryReport({self.rows} rows, {len(self.classes)} classes, tau={self.tau:.4g})"
 
-    def pair(self, first: Label, second: Label) -> PairFigures:
+    def pair(self, first: object, second: object) -> PairFigures:
         return self._pair(self._index(first), self._index(second))
 
     def ranked_classes(self) -> list[ClassFigures]:
@@ -96,11 +110,11 @@ class GeometryReport:
     def to_json(self) -> str:
         return json.dumps(self.to_dict(), allow_nan=False)
 
-    def _index(self, label: Label) -> int:
-        labels = [figures.label for figures in self.classes]
-        if label not in labels:
-            raise KeyError(label)
-        return labels.index(label)
+    def _index(self, label: object) -> int:
+        try:
+            return list(self).index(plain(label))
+        except (ValueError, RuntimeError):  # The second is from a tensor of several labels.
+            raise KeyError(label) from None
 
     def _pair(self, a: int, b: int) -> PairFigures:
         one, other = self.classes[a], self.classes[b]

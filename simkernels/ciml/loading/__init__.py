@@ -35,7 +35,8 @@ def load_views(
 
     For .mat and .npz files, `views` names the variables or the cell array that hold the views,
     `labels` the classes, and `mask` an [n, views] matrix with 1 where a view is present. False
-    means that there is none. `samples_in` says which way the views lie.
+    means that there is none. `samples_in` says which way the views lie. `ignore_columns` and
+    `feature_columns` call the third feature of the view X "X:3".
     """
     # These load pandas and SciPy, which a user of the model alone does not need.
     from simkernels.ciml.loading import from_arrays, from_tables
@@ -49,8 +50,9 @@ def load_views(
     if not array_files:
         if variables != from_arrays.Variables():
             raise ValueError(
-                "views, labels, mask and samples_in are for .mat and .npz files. For CSV files, "
-                "use id_column, label_column, ignore_columns and feature_columns."
+                "the arguments views=NAME, labels=NAME, mask=NAME and samples_in=SIDE are for .mat "
+                "and .npz files. For CSV files, use id_column, label_column, ignore_columns and "
+                "feature_columns."
             )
         return from_tables.load(paths, columns)
     if len(paths) > 1:
@@ -58,12 +60,12 @@ def load_views(
             f"{array_files[0]}: a file of arrays must hold all the views, and come alone. Only "
             "CSV files come one for each view."
         )
-    if columns.titles():
+    if id_column is not None or label_column is not None:
         raise ValueError(
-            f"{paths[0]}: id_column, label_column, ignore_columns and feature_columns are for CSV "
-            "files. Name this file's variables with views, labels and mask."
+            f"{paths[0]}: id_column and label_column are for CSV files. Name this file's variables "
+            "with views=NAME, labels=NAME and mask=NAME."
         )
-    return from_arrays.load(paths[0], variables)
+    return from_arrays.load(paths[0], variables, columns)
 
 
 def _paths(source: File | Sequence[File]) -> list[Path]:

@@ -12,8 +12,10 @@ from simkernels.batch import Floats
 from simkernels.ciml.loading import masks, variables
 from simkernels.ciml.loading.result import Views, check_some_view, check_whole_rows
 from simkernels.ciml.loading.variables import Ambiguous
-from simkernels.files.arrays import Array, Arrays, describe, is_matrix, read_arrays
-from simkernels.files.columns import numbers_rows
+from simkernels.files import matrices
+from simkernels.files.arrays import Array, Arrays, describe, find_ids, is_matrix, read_arrays
+from simkernels.files.columns import Choices
+from simkernels.files.names import means_y
 from simkernels.files.source import listed, naming
 
 _SPLITS = ("train", "val", "test")
@@ -32,17 +34,29 @@ class Variables:
     def __post_init__(self) -> None:
         if self.samples_in not in (None, "rows", "columns"):
             raise ValueError(
-                f"samples_in must be 'rows' or 'columns', but got {self.samples_in!r}."
+                f"pass samples_in='rows' or samples_in='columns', not {self.samples_in!r}."
             )
 
 
-def load(path: Path, given: Variables) -> Views:
+def load(path: Path, given: Variables, choices: Choices) -> Views:
     arrays = read_arrays(path)
     with naming(path):
         try:
-            return _stacked([_read_part(part, given) for part in _parts(arrays, given)])
+            data = _stacked([_read(part, given) for part in _parts(arrays, given)])
+            return _with_chosen_columns(data, choices)
         except Ambiguous as error:
             raise ValueError(f"{error} {describe(arrays)}") from None
+
+
+def _with_chosen_columns(data: Views, choices: Choices) -> Views:
+    widths = dict(zip(data.view_names, data.view_sizes, strict=True))
+    for title in choices.titles():
+        if not matrices.names_columns(title, widths, choices):
+            raise Ambiguous(
+                f"there is no column {title!r}. The first of a view is '{data.view_names[0]}:1'."
+            )
+    views = zip(data.view_names, data.views, strict=True)
+    return replace(data, views=[matrices.features(*view, data.labels, choices) for view in views])
 
 
 def _parts(arrays: Arrays, given: Variables) -> list[Arrays]:
@@ -67,7 +81,7 @@ def _stacked(parts: list[Views]) -> Views:
     if len({(*p.view_names, *p.view_sizes, p.labels is None) for p in parts}) > 1:
         raise Ambiguous(
             "its training and test parts do not hold the same views and labels. Name the "
-            "variables of one part with views and labels."
+            "variables of one part with views=NAME and labels=NAME."
         )
 
     def joined(vectors: list[Array | None]) -> Array | None:
@@ -80,6 +94,24 @@ def _stacked(parts: list[Views]) -> Views:
         labels=joined([part.labels for part in parts]),
         ids=joined([part.ids for part in parts]),
     )
+
+
+def _read(arrays: Arrays, given: Variables) -> Views:
+    axis = int(given.samples_in == "columns")
+    single = {name for name, a in arrays.items() if a.ndim == 2 and a.shape[axis] == 1}
+    longer = [a for name, a in arrays.items() if a.ndim > 1 and name not in single]
+    if given.samples_in is None or not single or longer:
+        return _read_part(arrays, given)
+    # One sample's views have the shape of vectors. Given twice, they are found as matrices are.
+    twice = {name: np.repeat(arrays[name], 2, axis) for name in single}
+    for name, array in arrays.items():
+        if array.size == 1 and (means_y(name) or name == given.labels):
+            twice[name] = np.repeat(array, 2)
+    data = _read_part(twice, given)
+    ids = find_ids({name: array for name, array in arrays.items() if name not in twice}, 1)
+    labels = None if data.labels is None else data.labels[:1]
+    views = [view[:1] for view in data.views]
+    return replace(data, views=views, labels=labels, ids=ids[1] if ids else None)
 
 
 def _read_part(arrays: Arrays, given: Variables) -> Views:
@@ -96,13 +128,16 @@ def _read_part(arrays: Arrays, given: Variables) -> Views:
         views = dict(zip(names, turned, strict=True))
         others = [name for name, array in free.items() if is_matrix(array) and size in array.shape]
         family = variables.in_order({*names, *others})
-        present = masks.presence(arrays, mask, views, family, bool(given.mask))
+        present = masks.presence(
+            arrays, mask, views, family, mask_given=bool(given.mask), views_given=bool(named)
+        )
         for view, here in zip(turned, present.T, strict=True):
             view[~here] = np.nan
     for name, view in zip(names, turned, strict=True):
-        _check_view(name, view, labels, vouched=bool(named))
+        _check_view(name, view)
     check_some_view(turned, lambda sample: f"sample {sample + 1}")
-    return Views(turned, labels, variables.find_ids(free, size), names, [None] * len(names))
+    ids = find_ids(free, size)
+    return Views(turned, labels, ids[1] if ids else None, names, [None] * len(names))
 
 
 def _oriented(views: Arrays, labels: Array | None, samples_in: str | None) -> list[Floats]:
@@ -116,7 +151,7 @@ def _oriented(views: Arrays, labels: Array | None, samples_in: str | None) -> li
         others = "" if labels is None else f" and the {len(labels)} labels"
         raise Ambiguous(
             f"the views {listed(views)}{others} differ in their number of samples. Name the "
-            "variables with views and labels."
+            "variables with views=NAME and labels=NAME."
         )
     size = min(sizes)
     ways = {shape[0] == size for shape in shapes if len(set(shape)) == 2}
@@ -136,13 +171,5 @@ def _oriented(views: Arrays, labels: Array | None, samples_in: str | None) -> li
     return [np.array(turned(view), np.float64, order="C") for view in views.values()]
 
 
-def _check_view(name: str, view: Floats, labels: Array | None, vouched: bool) -> None:
+def _check_view(name: str, view: Floats) -> None:
     check_whole_rows(view, lambda row, column: f"sample {row + 1}, feature {column + 1} of {name}")
-    for end, column in () if vouched else (("first", view[:, 0]), ("last", view[:, -1])):
-        is_label = labels is not None and labels.dtype.kind == "i" and (column == labels).all()
-        if is_label or (len(view) >= 20 and numbers_rows(column)):
-            doubt = "equals the labels" if is_label else "numbers the samples"
-            raise Ambiguous(
-                f"the {end} feature of {name} {doubt}. "
-                "Remove it from the file, or if it is a real feature, name the views with views."
-            )

@@ -1,18 +1,17 @@
 """Views from one CSV file each, joined on their ids."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
-import pandas as pd
 
 from simkernels.batch import Floats, Integers
 from simkernels.ciml.loading.result import Views, check_some_view, check_whole_rows
 from simkernels.files import columns, names
 from simkernels.files.arrays import Array
 from simkernels.files.columns import Choices, Roles
+from simkernels.files.join import Rows, join, share_ids
 from simkernels.files.source import listed, naming
 from simkernels.files.tables import Table, read_table
 
@@ -21,38 +20,35 @@ from simkernels.files.tables import Table, read_table
 class _Sheet:
     table: Table
     roles: Roles
-    ids: Array | None
-
-    def row(self, position: int) -> str:
-        return f"row {self.table.row_number(position)} of {self.table.path}"
+    rows: Rows
 
 
 def load(paths: Sequence[Path], choices: Choices) -> Views:
     tables = [read_table(path, choices.titles()) for path in paths]
     with naming(listed(map(str, paths))):
         columns.check_titles(tables, choices)
-    sheets = _with_ids([_sheet(table, choices) for table in tables])
+    roles = share_ids(tables, [_roles(table, choices) for table in tables], choices)
+    sheets = [_sheet(table, role, choices) for table, role in zip(tables, roles, strict=True)]
     with_features = [sheet for sheet in sheets if sheet.roles.rest]
-    ids = _all_ids(sheets, with_features)
-    size = len(tables[0] if ids is None else ids)
-
-    def places(sheet: _Sheet) -> Integers:
-        """Each row's sample, or -1 for the label of a sample that no view has."""
-        return np.arange(size) if ids is None else np.asarray(pd.Index(ids).get_indexer(sheet.ids))
+    if not with_features:
+        raise ValueError(f"{paths[0]}: there are labels, but no column of features.")
+    sheets = with_features + [sheet for sheet in sheets if not sheet.roles.rest]
+    joined = join([sheet.rows for sheet in sheets], len(with_features), choices)
+    size, ids = joined.size, joined.ids
+    placed = list(zip(sheets, joined.places, strict=True))
 
     def first_row(sample: int) -> str:
-        sheet = next(sheet for sheet in with_features if sample in places(sheet))
-        row = sheet.row(int(np.argmax(places(sheet) == sample)))
+        sheet, places = next(pair for pair in placed if sample in pair[1])
+        row = sheet.rows.row(int(np.argmax(places == sample)))
         return row if ids is None else f"{row} (id {str(ids[sample])!r})"
 
-    labelled = [(sheet, places(sheet)) for sheet in sheets if sheet.roles.label is not None]
+    labelled = [(sheet, places) for sheet, places in placed if sheet.roles.label is not None]
     labels = _merged_labels(labelled, size) if labelled else None
     if labels is not None and (labels == "").any():
         files = listed(str(sheet.table.path) for sheet, _ in labelled)
         raise ValueError(f"{first_row(int(np.argmax(labels == '')))} has no label in {files}.")
     views = []
-    for sheet in with_features:
-        here = places(sheet)
+    for sheet, here in placed[: len(with_features)]:
         views.append(np.full((size, len(sheet.roles.rest)), np.nan))
         views[-1][here] = _features(sheet, choices, None if labels is None else labels[here])
     check_some_view(views, first_row)
@@ -69,76 +65,34 @@ def load(paths: Sequence[Path], choices: Choices) -> Views:
     )
 
 
-def _sheet(table: Table, choices: Choices) -> _Sheet:
+def _roles(table: Table, choices: Choices) -> Roles:
     with naming(table.path):
         roles = columns.assign_roles(table, choices)
         if choices.id_column is not None and roles.id is None:
             raise ValueError(f"there is no column {choices.id_column!r}. {table.describe()}")
-        remarks = [c for c in roles.rest if names.means_remark(table.name(c)) and table.is_text(c)]
-        roles = replace(roles, rest=[column for column in roles.rest if column not in remarks])
-        if roles.label is not None and table.frame[roles.label].isna().all():
-            roles = replace(roles, label=None)  # The samples are yet to be classified.
+    return roles
+
+
+def _sheet(table: Table, roles: Roles, choices: Choices) -> _Sheet:
+    remarks = [c for c in roles.rest if names.means_remark(table.name(c)) and table.is_text(c)]
+    rest = [column for column in roles.rest if column not in remarks]
+    # Numbers under a name such as `index` may be a feature, so they are doubted, not dropped.
+    numeric = [c for c in roles.spare_ids if table.frame[c].dtype.kind in "iuf"]
+    rest += [column for column in numeric if not columns.is_unnamed(table, column)]
+    roles = replace(roles, rest=sorted(rest))
+    if roles.label is not None and table.frame[roles.label].isna().all():
+        roles = replace(roles, label=None)  # The samples are yet to be classified.
+    with naming(table.path):
         if not roles.rest and roles.label is None:
             raise ValueError(f"there is no column of features. {table.describe()}")
-        for column in roles.rest:
+        # With no value at all, the view is missing for every sample.
+        for column in roles.rest if table.frame[roles.rest].count().any() else ():
             if table.is_text(column):
                 raise ValueError(
                     f"column {table.title(column)!r} holds no numbers. Name it with id_column, "
                     "label_column or ignore_columns."
                 )
-        return _Sheet(table, roles, columns.read_ids(table, roles.id))
-
-
-def _with_ids(sheets: list[_Sheet]) -> list[_Sheet]:
-    """A saved index with gaps or out of order shows that the indexes are the ids."""
-    if not any(s.roles.id is not None and not s.table.name(s.roles.id) for s in sheets):
-        return sheets
-    return [
-        replace(s, ids=columns.read_ids(s.table, s.roles.index)) if s.ids is None else s
-        for s in sheets
-    ]
-
-
-def _all_ids(sheets: Sequence[_Sheet], with_features: Sequence[_Sheet]) -> Array | None:
-    """In the order of the first view, and then as they appear. None if no file has ids."""
-    if not with_features:
-        raise ValueError(f"{sheets[0].table.path}: there are labels, but no column of features.")
-    lacking = [sheet.table for sheet in sheets if sheet.ids is None]
-    if len(lacking) == len(sheets):
-        if len({len(table) for table in lacking}) > 1:
-            sizes = listed(f"{table.path} has {len(table)} rows" for table in lacking)
-            raise ValueError(f"{sizes}. To join them, give each an id column, named by id_column.")
-        return None
-    if lacking:
-        raise ValueError(
-            f"{lacking[0].path}: it has no id column, though another file has, so its rows cannot "
-            f"be matched. Add one, or name it with id_column. {lacking[0].describe()}"
-        )
-    _check_ids_meet(sheets)
-    ids = dict.fromkeys(id_ for sheet in with_features for id_ in np.asarray(sheet.ids).tolist())
-    return np.array(list(ids))
-
-
-def _check_ids_meet(sheets: Sequence[_Sheet]) -> None:
-    """Ids that a spreadsheet has respelt would otherwise pass for samples that lack a view."""
-    lists = [np.asarray(sheet.ids).tolist() for sheet in sheets]
-    sets = [set(ids) for ids in lists]
-    spellings: dict[str, tuple[str, int, int]] = {}
-    for file, ids in enumerate(lists):
-        for position, id_ in enumerate(ids):
-            loose = re.sub(r"^0+(?=\d)|[.,]0+$", "", id_.casefold())
-            other, its_file, its_position = spellings.setdefault(loose, (id_, file, position))
-            if other not in sets[file] and id_ not in sets[its_file]:
-                raise ValueError(
-                    f"the id {id_!r} in {sheets[file].row(position)} is spelt {other!r} in "
-                    f"{sheets[its_file].row(its_position)}. Ids are text: spell them alike."
-                )
-    for sheet, ids, own in zip(sheets, lists, sets, strict=True):
-        if len(sets) > 1 and all(own.isdisjoint(other) for other in sets if other is not own):
-            raise ValueError(
-                f"{sheet.table.path}: none of its ids, such as {ids[0]!r}, is in another file. "
-                "Name the column that the files share with id_column."
-            )
+    return _Sheet(table, roles, Rows.of(table, roles, choices))
 
 
 def _merged_labels(labelled: Sequence[tuple[_Sheet, Integers]], size: int) -> Array:
@@ -157,8 +111,8 @@ def _merged_labels(labelled: Sequence[tuple[_Sheet, Integers]], size: int) -> Ar
             other_file, other_position = origins[sample]
             raise ValueError(
                 f"conflicting labels for one sample: {str(labels[clashes[0]])!r} in "
-                f"{sheet.row(position)}, but {merged[sample]!r} in "
-                f"{labelled[other_file][0].row(other_position)}."
+                f"{sheet.rows.row(position)}, but {merged[sample]!r} in "
+                f"{labelled[other_file][0].rows.row(other_position)}."
             )
         merged[samples], origins[samples, 0], origins[samples, 1] = labels, file, positions
     return merged.astype(str)

@@ -13,6 +13,7 @@ from simkernels.files import names
 from simkernels.files.arrays import (
     Array,
     Arrays,
+    check_no_missing_label,
     is_binary,
     is_matrix,
     is_numeric,
@@ -32,15 +33,23 @@ def in_order(variables: Iterable[str]) -> list[str]:
     return sorted(variables, key=names.natural)
 
 
+def are_numbered(variables: Iterable[str]) -> bool:
+    """Whether they are the cells of an array, or like X1, X2, X3: names that give an order."""
+    ordered = in_order(variables)
+    numbers = [int(last) for name in ordered for last in re.findall(r"\d+", name)[-1:]]
+    counts = [list(range(first, first + len(ordered))) for first in (0, 1)]
+    return len(set(map(_stem, ordered))) == 1 and numbers in counts
+
+
 def expand(arrays: Arrays, wanted: str) -> list[str]:
     """The view of this name, or the views in the cell array of this name."""
     found = in_order(name for name in arrays if wanted in (name, _cell(name)))
     if not found:
-        raise Ambiguous(f"views names {wanted!r}, but there is no such variable.")
+        raise Ambiguous(f"there is no variable for views={wanted!r}.")
     for name in found:
         if not (is_numeric(arrays[name]) and arrays[name].ndim in (1, 2) and arrays[name].size):
             raise Ambiguous(
-                f"the view {name} is not a matrix of real numbers. Name others with views."
+                f"the view {name} is not a matrix of real numbers. Name others with views=NAME."
             )
     return found
 
@@ -54,7 +63,7 @@ def find_labels(
     if given is not None:
         found = in_order(name for name in arrays if given in (name, _cell(name)))
         if not found:
-            raise Ambiguous(f"labels names {given!r}, but there is no such variable.")
+            raise Ambiguous(f"there is no variable for labels={given!r}.")
     else:
         sizes = {size for array in arrays.values() if array.ndim == 2 for size in array.shape}
         found = label_candidates(free, sizes)
@@ -65,7 +74,7 @@ def find_labels(
             _check_unnamed_labels(found[0], arrays)
     candidates = [_classes(name, arrays[name]) for name in found]
     if any(not np.array_equal(other, candidates[0]) for other in candidates):
-        raise Ambiguous(f"the labels could be any of {listed(found)}. Name them with labels.")
+        raise Ambiguous(f"the labels could be any of {listed(found)}. Name them with labels=NAME.")
     return (candidates[0] if found else None), found
 
 
@@ -73,14 +82,19 @@ def find_views(free: Arrays, labels: Array | None) -> list[str]:
     """The one cell array of matrices, or else all the matrices."""
     matrices = in_order(name for name in free if is_matrix(free[name]))
     if not matrices or any(array.ndim > 2 and is_numeric(array) for array in free.values()):
-        raise Ambiguous("each view must be a matrix of numbers. Name the views with views.")
+        raise Ambiguous(
+            "each view must be a matrix of numbers. Name the views with views=NAME, or for a "
+            "single sample, pass samples_in='rows'."
+        )
     in_cells = [name for name in matrices if _cell(name)]
     sizes = set(free[(in_cells or matrices)[0]].shape) if labels is None else {len(labels)}
     fitting = [name for name in matrices if sizes.intersection(free[name].shape)]
     if in_cells:
         groups = list(dict.fromkeys(_cell(name) or name for name in fitting or in_cells))
         if len(groups) > 1 or not _cell((fitting or in_cells)[0]):
-            raise Ambiguous(f"the views could be in any of {listed(groups)}. Name them with views.")
+            raise Ambiguous(
+                f"the views could be in any of {listed(groups)}. Name them with views=NAME."
+            )
         found = expand(free, groups[0])
     else:
         # A view of one feature is stored as a vector.
@@ -89,23 +103,10 @@ def find_views(free: Arrays, labels: Array | None) -> list[str]:
     for name in found:
         if doubt := _doubt(name, free[name], found):
             raise Ambiguous(
-                f"{name} could be a view, or {doubt}. Name the variables with views and labels."
+                f"{name} could be a view, or {doubt}. Name the variables with views=NAME and "
+                "labels=NAME."
             )
     return found
-
-
-def find_ids(free: Arrays, size: int) -> Array | None:
-    """The one vector that names each sample: any such text, or numbers under a name like `id`."""
-    found = [
-        array.ravel().astype(np.int64 if is_numeric(array) else str).astype(str)
-        for name, array in free.items()
-        if is_vector(array)
-        and array.size == size
-        and (array.dtype.kind in "US" or (is_whole(array) and names.means_id(name)))
-        and len(np.unique(array)) == size
-        and not re.search(r"feature|column|class|label", name, re.IGNORECASE)
-    ]
-    return np.char.strip(found[0]) if len(found) == 1 else None
 
 
 def _cell(name: str) -> str:
@@ -126,14 +127,13 @@ def _classes(name: str, array: Array) -> Array:
         return np.asarray(array.argmax(axis=axes[0]))
     if is_vector(array) and array.dtype.kind in "US":
         text = np.char.strip(array.ravel().astype(str))  # MATLAB pads its rows of characters.
-        if (text == "").any():
-            raise ValueError(f"sample {np.argmax(text == '') + 1} has no label in {name}.")
+        check_no_missing_label(text, lambda sample: f"sample {sample + 1} of {name}")
         return text
     if is_vector(array) and is_whole(array):
         return array.ravel().astype(np.int64)
     raise Ambiguous(
         f"{name} does not hold one class for each sample, as a whole number or as text. Name the "
-        "labels with labels, or pass labels=False."
+        "labels with labels=NAME, or pass labels=False."
     )
 
 

@@ -13,6 +13,7 @@ from typer import Option
 def run(
     file: Annotated[Path, typer.Argument(help="Embeddings: a CSV, .npz, .npy or .mat file.")],
     labels: Annotated[Path | None, Option(help="A file of labels, if FILE has none.")] = None,
+    id_column: Annotated[str | None, Option(help="The column to match the labels on.")] = None,
     label_column: Annotated[str | None, Option(help="The column or array of labels.")] = None,
     variable: Annotated[str | None, Option(help="The array of embeddings.")] = None,
     ignore_column: Annotated[list[str] | None, Option(help="A column to leave out.")] = None,
@@ -46,7 +47,7 @@ def run(
     output = (output or Path(f"{file.stem}.report.png")) if picture else None
     _check_distinct([file, labels], [json, output])
     tau = None if tau is None else checks.positive("--tau", tau)
-    choices = Choices(None, label_column, ignore_column or (), feature_column or (), True)
+    choices = Choices(id_column, label_column, ignore_column or (), feature_column or (), True)
     # Opened first, so that a bad path fails before the work, and neither is replaced alone.
     with ExitStack() as stack:
         json_draft = json and stack.enter_context(replacing(json))

@@ -44,7 +44,8 @@ _BARS = {
 
 def format_of(path: Path) -> str:
     suffix = path.suffix[1:].lower()
-    if suffix not in FigureCanvasBase.get_supported_filetypes():
+    # Matplotlib lists .pgf, but needs LaTeX to write it.
+    if suffix == "pgf" or suffix not in FigureCanvasBase.get_supported_filetypes():
         raise ValueError(f"{path}: use a picture's suffix, such as .png or .svg.")
     return suffix
 
