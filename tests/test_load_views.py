@@ -350,7 +350,7 @@ def test_an_id_or_a_label_in_an_array_is_not_taken_as_a_feature(load, column, la
 def test_one_hot_labels_are_no_features_but_a_trait_of_one_class_is(join):
     table = measurements(label=CODES, is_cat=CODES == 0)
     assert join(table.to_csv(index=False)).view_sizes == [4]
-    with pytest.raises(ValueError, match=r"'is_cat' may not be a feature.*one-hot"):
+    with pytest.raises(ValueError, match=r"'is_cat' may not be a feature.*is_dog, is_eel.*one-hot"):
         join(table.assign(is_dog=CODES == 1, is_eel=CODES == 2).to_csv(index=False))
 
 

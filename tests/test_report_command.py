@@ -31,6 +31,7 @@ def report(command, tmp_path, monkeypatch):  # noqa: F811
     savemat("both.mat", {"fea": Z, "gnd": LABELS})
     np.save("z.npy", Z)
     np.save("y.npy", LABELS)
+    np.save("none.npy", LABELS[:0])
     np.savetxt("z.txt", Z)
     np.savetxt("y.txt", LABELS, "%s")
     return lambda *arguments: command("report", *arguments)
@@ -87,6 +88,7 @@ def test_the_tables_and_the_picture_stay_short_with_many_classes(report):
     [
         ("nothing.csv", "no such file"),
         ("z.npy", "--labels"),
+        ("z.npy --labels none.npy", "none.npy has 0 rows"),
         ("two.npz", "--label-column"),
         ("two.npz --label-column a", "--variable"),
         ("features.csv", "--label-column"),

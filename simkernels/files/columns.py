@@ -150,14 +150,14 @@ def read_features(
         for place, column in enumerate(roles.rest)
         if place not in vouched and is_unnamed(table, column) and is_whole(values[:, place])
     )
-    titles = [table.name(column) for column in roles.rest]
+    titles = [table.handle(column) for column in roles.rest]
     doubt = next(unnamed, None) or doubtful_column(
         values, labels, vouched, titles, lacks_id=roles.id is None, lacks_label=labels is None
     )
     if doubt:
         arguments = ["id_column"] * (roles.id is None) + ["label_column"] * (labels is None)
         raise ValueError(
-            f"column {table.handle(roles.rest[doubt[0]])!r} may not be a feature: {doubt[1]}. Name "
+            f"column {titles[doubt[0]]!r} may not be a feature: {doubt[1]}. Name "
             f"it with {' or '.join(map(choices.spell, [*arguments, 'ignore_columns']))}, or if it "
             f"is a feature, with {choices.spell('feature_columns')}."
         )

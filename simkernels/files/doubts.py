@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from simkernels.files import names
 from simkernels.files.arrays import is_whole
+from simkernels.files.source import listed
 
 _GLANCE = 256  # rows: enough to clear nearly every real feature, before a pass over all of them
 
@@ -16,7 +17,7 @@ def doubtful_column(
     values: NDArray[Any],
     labels: NDArray[Any] | None,
     vouched: Collection[int],
-    titles: Sequence[str] = (),
+    titles: Sequence[str],
     *,
     lacks_id: bool = True,
     lacks_label: bool = False,
@@ -31,7 +32,7 @@ def doubtful_column(
     count, width = values.shape
     wholes = [is_whole(column[:_GLANCE]) and is_whole(column) for column in values.T]
     fractional = np.flatnonzero(np.logical_not(wholes))
-    copies = {} if labels is None else _copies_of_labels(values, labels)
+    copies = {} if labels is None else _copies_of_labels(values, labels, titles)
     for place in range(width if count else 0):
         if place in vouched:
             continue
@@ -44,7 +45,7 @@ def doubtful_column(
         if not wholes[place]:
             continue
         column = values[:, place].astype(np.float64)
-        if titles and names.hints_at_no_feature(titles[place]) and np.ptp(column):
+        if names.hints_at_no_feature(titles[place]) and np.ptp(column):
             return place, "its name suggests an id or a label"
         if _all_differ(column[:_GLANCE]) and _all_differ(column):
             if proof > 4 and numbers_rows(column):
@@ -66,7 +67,9 @@ def _all_differ(values: NDArray[Any]) -> bool:
     return len(np.unique(values)) == len(values)
 
 
-def _copies_of_labels(values: NDArray[Any], labels: NDArray[Any]) -> dict[int, str]:
+def _copies_of_labels(
+    values: NDArray[Any], labels: NDArray[Any], titles: Sequence[str]
+) -> dict[int, str]:
     """The columns that give the labels in another code, alone or as a one-hot set."""
     _, firsts, codes = np.unique(labels, return_index=True, return_inverse=True)
     classes = len(firsts)
@@ -84,5 +87,6 @@ def _copies_of_labels(values: NDArray[Any], labels: NDArray[Any]) -> dict[int, s
             marked[place] = int(np.flatnonzero(by_class)[0])
     # One such column is a trait, as feathers are of birds. A coding may leave out one class.
     if len(set(marked.values())) >= classes - 1:
-        copies |= dict.fromkeys(marked, "with others, it repeats the labels in one-hot form")
+        together = listed(titles[place] for place in marked)
+        copies |= dict.fromkeys(marked, f"{together} together are the labels in one-hot form")
     return copies

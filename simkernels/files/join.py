@@ -149,11 +149,12 @@ def _positions(files: Sequence[Rows], choices: Choices) -> list[Array]:
         return [np.arange(files[0].count)]
     slots = [f.table.slots() if f.table else (np.arange(f.count), f.count) for f in files]
     filled = [places for places, _ in slots]
-    if len({total for _, total in slots}) == 1 or len({places[-1] for places in filled}) == 1:
+    if len({total for _, total in slots}) == 1 or len({p.max(initial=-1) for p in filled}) == 1:
         return filled
-    gapped = [(f, p) for f, p in zip(files, filled, strict=True) if p[-1] >= f.count]
+    gapped = [(f, p) for f, p in zip(files, filled, strict=True) if (p >= f.count).any()]
     advice = f"To join them, give each an id column, named by {choices.spell('id_column')}."
     if len({file.count for file in files}) > 1:
+        advice = advice if all(file.table for file in files) else "Each sample must be one row."
         raise ValueError(f"{listed(f'{f.path} has {f.count} rows' for f in files)}. {advice}")
     if len({places.tobytes() for _, places in gapped}) > 1:
         raise ValueError(

@@ -34,9 +34,10 @@ def features(name: str, matrix: Array, labels: Array | None, choices: Choices) -
         return matrix
     named = places(choices.feature_columns, name, width)
     vouched = {place for place, column in enumerate(kept) if column in named}
-    if doubt := doubtful_column(matrix, labels, vouched):
+    titles = [f"{name}:{place + 1}" for place in kept]
+    if doubt := doubtful_column(matrix, labels, vouched, titles):
         raise ValueError(
-            f"column '{name}:{kept[doubt[0]] + 1}' may not be a feature: {doubt[1]}. Name it with "
+            f"column {titles[doubt[0]]!r} may not be a feature: {doubt[1]}. Name it with "
             f"{choices.spell('ignore_columns')}, or if it is a feature, with "
             f"{choices.spell('feature_columns')}."
         )

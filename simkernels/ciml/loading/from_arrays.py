@@ -100,7 +100,8 @@ def _read(arrays: Arrays, given: Variables) -> Views:
     axis = int(given.samples_in == "columns")
     single = {name for name, a in arrays.items() if a.ndim == 2 and a.shape[axis] == 1}
     longer = [a for name, a in arrays.items() if a.ndim > 1 and name not in single]
-    if given.samples_in is None or not single or longer:
+    only_labels = all(means_y(name) or name == given.labels for name in single)
+    if given.samples_in is None or only_labels or longer:
         return _read_part(arrays, given)
     # One sample's views have the shape of vectors. Given twice, they are found as matrices are.
     twice = {name: np.repeat(arrays[name], 2, axis) for name in single}
