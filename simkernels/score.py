@@ -5,7 +5,6 @@ rest of this package. `device` and `use_singleton` are accepted and, as there, h
 Below, c is temperature / 0.07 and n_i is the size of row i's class.
 """
 
-import math
 from abc import abstractmethod
 from functools import partial
 from typing import ClassVar, Literal, TypeAlias
@@ -19,7 +18,7 @@ from simkernels.backends.contract import Memo, Reduction
 from simkernels.batch import Batch, Floats, upload
 from simkernels.losses.base import Loss
 from simkernels.ops.reductions import farthest_pair, row_total
-from simkernels.ops.retry import NeedsFloat64
+from simkernels.ops.retry import NeedsFloat64, known_to_fail
 from simkernels.similarity import Dot, Kind, Phi
 
 __all__ = ["FacilityLocation", "GraphCut", "LogDet"]
@@ -130,29 +129,19 @@ class GraphCut(_PairLoss):
         super().__init__(metric, lamda, temperature)
         self.is_cf = is_cf
 
-    def evaluate(self, batch: Batch) -> Tensor:
-        if self.metric != "rbf" or self.is_cf or self.lamda <= 0:
-            return super().evaluate(batch)
-
-        def from_logs(logs: Tensor) -> tuple[Tensor, Tensor]:
-            is_defined = logs.isfinite().all(0)
-            scale = -self.temperature / _BASE_TEMPERATURE
-            weights = scale / is_defined.sum(dtype=logs.dtype).clamp_min(1) * is_defined
-            terms = (math.log(self.lamda) + logs[0] - logs[1]).where(is_defined, 0)
-            return terms.dot(weights), torch.stack([weights, -weights])
-
-        # P and Q underflow between far classes, but their logarithms do not.
-        phi = Phi(Kind.SQUARED_DISTANCE, -1 / batch.rows.shape[1])
-        return row_total(batch, phi, Reduction.LOGSUMEXP, from_logs)
-
     def summarise(self, values: Tensor, sizes: Floats, shift: float) -> tuple[Tensor, Tensor]:
         c = self.temperature / _BASE_TEMPERATURE
-        shifts = upload(shift * np.array([sizes - 1, len(sizes) - sizes]), values)
+        terms = np.array([sizes - 1, len(sizes) - sizes])
+        shifts = upload(shift * terms, values)
         sums = values + shifts  # P and Q
         if self.is_cf:
             weights = (sizes > 1) / (sizes - 1).clip(1) / max((sizes > 1).sum(), 1)
             slopes = upload(c * self.lamda * np.array([0 * weights, weights]), values)
             return sums[1].dot(slopes[1]), slopes
+        # Between far classes an RBF sum underflows, and its row would be left out.
+        may_underflow = self.metric == "rbf" and sums.dtype != torch.float64
+        if may_underflow and known_to_fail(sums < upload(1e-25 * terms, sums)):
+            raise NeedsFloat64
         # The farthest pair's similarity is 0, and must not pass for positive through rounding.
         is_nonzero = sums.abs() > 16 * torch.finfo(sums.dtype).eps * shifts
         ratios = self.lamda * sums[0] / sums[1]

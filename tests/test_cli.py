@@ -88,7 +88,7 @@ def test_demo_goes_on_when_torch_compile_fails(monkeypatch):
 
 @pytest.mark.parametrize(
     ("name", "cause"),
-    [("missing/demo.png", "no directory"), ("demo.txt", "suffix"), (".", "is a directory")],
+    [("missing/demo.png", "does not exist"), ("demo.txt", "suffix"), (".", "is a folder")],
 )
 def test_a_bad_output_path_gives_one_line_before_any_training(command, tmp_path, name, cause):
     code, out, err = command("demo", "--output", tmp_path / name)

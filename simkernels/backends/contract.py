@@ -104,7 +104,8 @@ class Backend(Protocol):
     ) -> None:
         """For LOGSUMEXP, `upstream` may have a third row, for the SUM over the rest of the class.
 
-        SupCon's two terms nearly cancel, and keep their digits only if they meet pair by pair.
+        That row is constant within a class. It is for SupCon, whose two terms nearly cancel, and
+        keep their digits only if they meet pair by pair.
         """
 
     def class_reduce(

@@ -8,14 +8,19 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 
-@contextmanager
-def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
-    """Yield a temporary path of the same name, which replaces `path` if the block succeeds."""
+def check_writable(path: str | os.PathLike[str]) -> Path:
     target = Path(path).resolve()  # Write through a link, as `open` would.
     if target.is_dir():
         raise IsADirectoryError(f"{path}: this is a folder; give the name of a file to write.")
     if not target.parent.is_dir():
         raise FileNotFoundError(f"{path}: the folder {target.parent} does not exist.")
+    return target
+
+
+@contextmanager
+def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
+    """Yield a temporary path of the same name, which replaces `path` if the block succeeds."""
+    target = check_writable(path)
     if target.exists() and not target.is_file():
         yield target  # A device or a pipe holds nothing to lose, and must not be replaced.
         return

@@ -93,13 +93,11 @@ def _weigh_rows(
     if reduction == LOGSUMEXP:
         straight *= share_of(_by_part(results, count, i[:, None], same), values)
         mirrored *= share_of(_by_part(results, count, j[None, :], same), values)
-        plain, has_plain = upstream + 2 * count.to(tl.int64), tl.load(settings + 2) != 0
-        both = (
-            tl.load(plain + i, has_plain, 0.0)[:, None]
-            + tl.load(plain + j, has_plain, 0.0)[None, :]
-        )
-        straight += tl.where(same, both, 0.0)
-    return tl.where(i[:, None] == j[None, :], 0.0, straight + mirrored)
+    # The third row of `upstream`. Without one, this reads the first and takes it 0 times.
+    twice = 2 * tl.load(settings + 2)
+    plain = twice * tl.load(upstream + twice.to(tl.int64) * count + i)
+    weights = straight + mirrored + tl.where(same, plain[:, None], 0.0)
+    return tl.where(i[:, None] == j[None, :], 0.0, weights)
 
 
 def row_reduce(

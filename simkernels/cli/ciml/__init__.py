@@ -12,6 +12,7 @@ import typer
 from typer import Argument, Context, Option
 
 from simkernels.cli.ciml import options
+from simkernels.cli.output import check_outputs
 
 app = typer.Typer(help="Classify samples that have several views.", no_args_is_help=True)
 
@@ -38,7 +39,7 @@ def fit(
     """Train on every sample, and save the model."""
     from simkernels.cli.ciml import common
 
-    common.check_outputs(files, [output])
+    check_outputs(files, [output])
     classifier = common.classifier(epochs, sim, settings, device)
     data = common.read(files, context.params, needs_labels=True)
     common.say(common.describe(data))
@@ -70,7 +71,7 @@ def predict(
     from simkernels.ciml import CIMLClassifier
     from simkernels.cli.ciml import common, predictions
 
-    common.check_outputs([model, *files], [output])
+    check_outputs([model, *files], [output])
     classifier = CIMLClassifier.load(model, device)
     data = common.read(files, context.params, needs_labels=False)
     for note in predictions.save(classifier, data, in_order, output):
@@ -120,7 +121,7 @@ def evaluate(
     data = common.read(files, context.params, needs_labels=True) if files else digit_views()
     if paths:
         figures.mkdir(parents=True, exist_ok=True)
-    common.check_outputs(files or [], list(paths.values()))
+    check_outputs(files or [], list(paths.values()))
     common.say(("" if files else "scikit-learn's digits: ") + common.describe(data))
     study = Study(classifier, data, seed)
     study.compare(splits, baselines, ablation)

@@ -14,7 +14,7 @@ from rich.console import Console
 import simkernels as sk
 from simkernels.ciml import CIMLClassifier, Views, checks, load_views
 from simkernels.cli.ciml.options import Sim
-from simkernels.cli.report.tables import printable
+from simkernels.cli.output import printable
 from simkernels.files.source import listed
 
 _LOSSES = {
@@ -24,7 +24,7 @@ _LOSSES = {
 }
 _WITH_OWN_OPTION = {"view_sizes", "epochs", "random_state", "sim_loss", "device", "verbose"}
 _ARGUMENT = re.compile(r"(?<= )((?:id|label|ignore|feature)_column)s?(?=[ ,.]|$)")
-_KEYWORD = re.compile(r"(?<= )(labels|mask|samples_in)=(False)?")
+_KEYWORD = re.compile(r"(?<= )(views|labels|mask|samples_in)=(False)?")
 
 
 def console() -> Console:
@@ -38,17 +38,6 @@ def progress_console() -> Console:
 def say(text: str) -> None:
     terminal = console()
     terminal.print(printable(text, terminal.encoding), soft_wrap=True)
-
-
-def check_outputs(inputs: Sequence[Path], outputs: Sequence[Path]) -> None:
-    """Refuse before the training, not after it."""
-    for path in outputs:
-        if path.resolve() in {given.resolve() for given in inputs}:
-            raise ValueError(f"{path}: this is an input too. Name another file to write.")
-        if path.is_dir():
-            raise IsADirectoryError(f"{path}: this is a folder; give the name of a file to write.")
-        if not path.resolve().parent.is_dir():
-            raise FileNotFoundError(f"{path}: the folder {path.parent} does not exist.")
 
 
 def read(files: Sequence[Path], options: Mapping[str, Any], needs_labels: bool) -> Views:

@@ -16,7 +16,7 @@ from sklearn.manifold import TSNE
 from simkernels.ciml.evaluation import SWEEPS
 from simkernels.ciml.scaling import Array
 from simkernels.cli.ciml.study import Study
-from simkernels.cli.report.tables import printable
+from simkernels.cli.output import printable
 from simkernels.files.atomic import replacing
 
 MOST_POINTS = 3000

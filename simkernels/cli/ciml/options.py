@@ -36,11 +36,12 @@ FilesOrDigits = Annotated[
 IdColumn = Annotated[str | None, Option(help="The column to join on.", rich_help_panel=_CSV)]
 LabelColumn = Annotated[str | None, Option(help="The column of classes.", rich_help_panel=_CSV)]
 IgnoreColumns = Annotated[
-    list[str] | None, Option(help="A column to leave out. Repeat for more.", rich_help_panel=_CSV)
+    list[str] | None,
+    Option(help="A column to leave out. Repeat for more.", rich_help_panel="Any file"),
 ]
 FeatureColumns = Annotated[
     list[str] | None,
-    Option(help="A feature that looks like an id or a label.", rich_help_panel=_CSV),
+    Option(help="A feature that looks like an id or a label.", rich_help_panel="Any file"),
 ]
 ViewVariables = Annotated[
     list[str] | None,

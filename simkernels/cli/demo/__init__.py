@@ -7,6 +7,8 @@ from typing import Annotated
 
 import typer
 
+from simkernels.cli.output import check_outputs, picture_format
+
 
 def run(
     output: Annotated[Path, typer.Option(help="Where to save the picture.")] = Path("demo.png"),
@@ -21,7 +23,8 @@ def run(
 
     from simkernels.cli.demo import picture, speed, training
 
-    picture.check_destination(output)
+    check_outputs([], [output])
+    picture_format(output)
     console = Console(highlight=False)
     data = training.long_tailed_digits(seed)
     console.print(data.describe())

@@ -6,22 +6,12 @@ from pathlib import Path
 
 import numpy as np
 from matplotlib import colormaps
-from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
 from matplotlib.patheffects import withStroke
 from sklearn.manifold import TSNE
 
 from simkernels.cli.demo.training import CLASSES, FIRST_RARE, Digits, Outcome
-
-
-def check_destination(path: Path) -> None:
-    """Refuse before the training, not after it."""
-    if not path.parent.is_dir():
-        raise FileNotFoundError(f"cannot write {path}: there is no directory {path.parent}")
-    if path.is_dir():
-        raise IsADirectoryError(f"cannot write {path}: it is a directory; name a file in it")
-    if path.suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes():
-        raise ValueError(f"cannot write {path}: use a picture's suffix, such as .png or .svg")
+from simkernels.files.atomic import replacing
 
 
 def save(data: Digits, outcomes: dict[str, Outcome], path: Path) -> None:
@@ -68,4 +58,5 @@ def save(data: Digits, outcomes: dict[str, Outcome], path: Path) -> None:
         handletextpad=0.1,
         frameon=False,
     )
-    figure.savefig(path, dpi=130)
+    with replacing(path) as draft:
+        figure.savefig(draft, dpi=130)

@@ -9,6 +9,8 @@ from typing import Annotated
 import typer
 from typer import Option
 
+from simkernels.cli.output import check_outputs, picture_format, printable
+
 
 def run(
     file: Annotated[Path, typer.Argument(help="Embeddings: a CSV, .npz, .npy or .mat file.")],
@@ -45,14 +47,14 @@ def run(
     json_to_terminal = str(json) == "-"
     json = None if json_to_terminal else json
     output = (output or Path(f"{file.stem}.report.png")) if picture else None
-    _check_distinct([file, labels], [json, output])
+    check_outputs([file, labels], [json, output])
     tau = None if tau is None else checks.positive("--tau", tau)
     choices = Choices(id_column, label_column, ignore_column or (), feature_column or (), True)
     # Opened first, so that a bad path fails before the work, and neither is replaced alone.
     with ExitStack() as stack:
         json_draft = json and stack.enter_context(replacing(json))
         picture_draft = output and stack.enter_context(replacing(output))
-        picture_format = drawing.format_of(output) if output else ""
+        suffix = picture_format(output) if output else ""
         data = read_embeddings(file, labels, variable, choices)
         with naming(file):
             report = geometry_report(data.embeddings, data.labels, tau=tau, normalize=normalize)
@@ -61,7 +63,7 @@ def run(
             json_draft.write_text(report.to_json() + "\n", encoding="utf-8")
             notes.append(f"Saved every figure to {json}")
         if picture_draft:
-            caveats = drawing.save(report, picture_draft, picture_format)
+            caveats = drawing.save(report, picture_draft, suffix)
             notes += [f"Saved the picture to {output}", *caveats]
     console = Console(highlight=False, markup=False, emoji=False, stderr=json_to_terminal)
     if json_to_terminal:
@@ -69,12 +71,4 @@ def run(
     else:
         tables.show(report, top, console)
     for note in notes:
-        console.print(tables.printable(note, console.encoding), soft_wrap=True)
-
-
-def _check_distinct(inputs: list[Path | None], outputs: list[Path | None]) -> None:
-    used = {path.resolve() for path in inputs if path}
-    for path in filter(None, outputs):
-        if path.resolve() in used:
-            raise ValueError(f"{path}: an output needs a file of its own, and this one is in use.")
-        used.add(path.resolve())
+        console.print(printable(note, console.encoding), soft_wrap=True)

@@ -11,7 +11,6 @@ from typing import Any
 import numpy as np
 from matplotlib import colormaps, rc_context
 from matplotlib.axes import Axes
-from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.colors import PowerNorm
 from matplotlib.figure import Figure, SubFigure
 from matplotlib.ticker import PercentFormatter
@@ -21,7 +20,8 @@ from scipy.spatial.distance import squareform
 from simkernels.analysis.report import COLLAPSED, CROWDED, LOOSE, RARE
 from simkernels.analysis.report.result import FEW_ROWS, OVERLAPS, ClassFigures, GeometryReport
 from simkernels.batch import Floats, Integers
-from simkernels.cli.report.tables import headline, printable
+from simkernels.cli.output import printable
+from simkernels.cli.report.tables import headline
 
 NAMED_CLASSES = 30
 _MOST_CELLS = 200  # along a heat map's side, so that each is at least two pixels wide
@@ -40,14 +40,6 @@ _BARS = {
     "relative_spread": ("Spread, as a multiple of the typical class's", {"collapsed", "loose"}),
     "crowding": ("Crowding, and the neighbour", {"crowded"}),
 }
-
-
-def format_of(path: Path) -> str:
-    suffix = path.suffix[1:].lower()
-    # Matplotlib lists .pgf, but needs LaTeX to write it.
-    if suffix == "pgf" or suffix not in FigureCanvasBase.get_supported_filetypes():
-        raise ValueError(f"{path}: use a picture's suffix, such as .png or .svg.")
-    return suffix
 
 
 def save(report: GeometryReport, path: Path, format: str) -> list[str]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import unicodedata
 from collections.abc import Iterable, Sequence
 
 from rich import box
@@ -13,6 +12,7 @@ from rich.text import Text
 from simkernels.analysis.report import COLLAPSED, CROWDED, ENGULFED, LOOSE, RARE
 from simkernels.analysis.report.neighbours import SHOWN
 from simkernels.analysis.report.result import FEW_ROWS, OVERLAPS, GeometryReport
+from simkernels.cli.output import printable
 
 _KEY = f"""\
 spread    radius over the typical class's; collapsed under {COLLAPSED}, loose over {LOOSE}
@@ -23,12 +23,6 @@ crowding  share of its rows that lie nearer to another class, when each class
 rare      under {RARE:.0%} of the mean number of rows
 overlap   from 0, far apart, to 1, not told apart
 ~ and -   under {FEW_ROWS} rows: the figure is rough (~), or cannot be had (-)"""
-
-
-def printable(label: object, encoding: str = "utf-8") -> str:
-    """As typed, but for control characters and those that the encoding lacks, which are escaped."""
-    text = "".join(repr(c)[1:-1] if unicodedata.category(c) == "Cc" else c for c in str(label))
-    return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
 def headline(report: GeometryReport) -> str:
