@@ -155,16 +155,16 @@ def _factor(
     if phi.kind != Kind.DOT or largest <= width:
         return backend.ragged_logdet(batch, phi, jitter, weights, min_pivot(rows.dtype, largest))
     if len(groups) == 1:
-        return _factor_tall(backend, rows[None], grad, phi, jitter, weights)
+        return _factor_tall(backend, rows[None], grad, jitter, weights)
     logdets = rows.new_empty(len(groups))
     failed = torch.empty_like(logdets, dtype=torch.bool)
 
     def solve(classes: Integers, index: Tensor, part: Tensor) -> None:
         part_grad = None if grad is None else grad.new_zeros(len(index), width)
-        problem, here = (phi, jitter[classes], weights[classes]), upload(classes, rows)
+        problem, here = (jitter[classes], weights[classes]), upload(classes, rows)
         if part.dim() == 2:
             short = Batch(part, Groups.of_sizes(groups.counts[classes]), part_grad)
-            logdets[here], failed[here] = _factor(backend, short, *problem)
+            logdets[here], failed[here] = _factor(backend, short, phi, *problem)
         else:
             logdets[here], failed[here] = _factor_tall(backend, part, part_grad, *problem)
         if grad is not None and part_grad is not None:
@@ -184,18 +184,15 @@ def _factor_tall(
     backend: Backend,
     padded: Tensor,  # [B, longest, d]
     grad: Tensor | None,  # [B * longest, d]
-    phi: Phi,
     jitter: Floats,
     weights: Floats,
 ) -> tuple[Tensor, Tensor]:
-    """logdet(Z^T Z + jitter I) for each block Z: its columns take the place of rows."""
-    blocks, _, width = padded.shape
-    columns = padded.mT.contiguous().flatten(0, 1)
-    column_grad = None if grad is None else torch.zeros_like(columns)
-    dual = Batch(columns, Groups.of_sizes(np.full(blocks, width)), column_grad)
-    logdets, failed = backend.ragged_logdet(
-        dual, phi, jitter, weights, min_pivot(padded.dtype, width)
-    )
-    if grad is not None and column_grad is not None:
-        grad.view_as(padded).add_(column_grad.view(blocks, width, -1).mT)
-    return logdets, failed
+    """logdet(Z^T Z + jitter I) for each block Z. These products are few and large, so torch's."""
+    products = padded.mT @ padded
+    jitter_and_weights = upload(np.array([jitter, 2 * weights])[..., None], padded)
+    products.diagonal(dim1=1, dim2=2).add_(jitter_and_weights[0])
+    inverses = None if grad is None else torch.empty_like(products)
+    result = backend.cholesky_logdet(products, min_pivot(padded.dtype, padded.shape[2]), inverses)
+    if grad is not None and inverses is not None:
+        grad.view_as(padded).baddbmm_(padded, inverses.mul_(jitter_and_weights[1, ..., None]))
+    return result
