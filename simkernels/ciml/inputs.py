@@ -126,7 +126,7 @@ def separate(data: Any, sizes: Sequence[int] | None) -> tuple[list[Array], list[
         if isinstance(view, torch.Tensor):
             view = view.detach().cpu().double().numpy()
         if np.ma.isMaskedArray(view):
-            view = view.astype(np.float64).filled(np.nan)
+            view = np.ma.filled(view.astype(np.float64), np.nan)
         with naming(f"view {index + 1}"):
             views.append(_dense(check_array(view, **ARRAY_RULES)))
         layouts.append(Layout(views[-1].shape[1], name, columns))
