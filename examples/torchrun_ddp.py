@@ -51,4 +51,5 @@ for epoch in range(10):
         loss_fn(model(inputs.to(device)), labels).backward()
         optimizer.step()
 report("after")
+dist.barrier()  # a rank that exits while gloo's threads are still tidying up can abort
 dist.destroy_process_group()

@@ -64,8 +64,9 @@ class SaturatedCoverage(SetFunction):
             if not mi_weight:
                 return ti_weight * weights
             partners = _partners_below(sums, cap)
-            unions = partners + self.alpha / 2 * (classes * (classes - 1) - partners.sum(0))
-            return ti_weight * weights + mi_weight * ((classes - 1) * weights - unions)
+            unions = partners.add_(classes * (classes - 1) - partners.sum(0), alpha=self.alpha / 2)
+            information = (weights * (classes - 1)).sub_(unions)
+            return weights.mul_(ti_weight).add_(information, alpha=mi_weight)
 
         return weighted_total(batch, self.similarity.phi, Reduction.SUM, weigh)
 
@@ -76,7 +77,9 @@ def _partners_below(sums: Tensor, cap: Tensor) -> Tensor:
     The smaller sum decides each pair, so that rounding cannot count it from one side only.
     """
     ranked, order = sums.T.contiguous().sort(stable=True)
-    rank = torch.arange(len(sums), device=sums.device).repeat(len(ranked), 1)
-    reach = torch.searchsorted(ranked, cap[:, None] - ranked)  # falls as the rank rises
-    counts = (reach - rank - 1).clamp_min(0) + torch.searchsorted(-reach, -rank).minimum(rank)
-    return torch.empty_like(counts).scatter_(1, order, counts).T.to(sums.dtype)
+    # int32 and in-place steps keep these few tables from adding up to many.
+    reach = torch.searchsorted(ranked, cap[:, None] - ranked, out_int32=True)  # falls with rank
+    rank = torch.arange(len(sums), dtype=torch.int32, device=sums.device)
+    smaller = torch.searchsorted(-reach, (-rank).repeat(len(reach), 1), out_int32=True)
+    counts = reach.sub_(rank + 1).clamp_min_(0).add_(smaller.clamp_max_(rank))
+    return ranked.scatter_(1, order, counts.to(ranked.dtype)).T
