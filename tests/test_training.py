@@ -61,8 +61,9 @@ def test_a_default_loss_holds_its_size_as_the_batch_grows(backend, make_loss):
         values.append(loss.item())
         # An encoder's weights get the sum over the rows.
         gradients.append(z.grad.norm(dim=1).sum().item())
-    assert 1 / 3 < values[1] / values[0] < 3
-    assert 1 / 3 < gradients[1] / gradients[0] < 3
+    drift = 3 if make_loss is sk.FacilityLocationLoss else 1.2
+    assert 1 / drift < values[1] / values[0] < drift
+    assert 1 / drift < gradients[1] / gradients[0] < drift
 
 
 @each_loss
