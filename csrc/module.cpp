@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <cstring>
 #include <functional>
 #include <optional>
 #include <string>
@@ -13,6 +14,7 @@
 #include <vector>
 
 #include "arguments.h"
+#include "grouping.h"
 #include "problem.h"
 
 namespace simkernels {
@@ -46,7 +48,7 @@ using MemoTuple = std::pair<Tensor, bool>;
 using PhiTuple = std::tuple<int, double, double>;
 
 template <class T>
-Rows<T> rows_of(Tensor rows, Tensor grad = {Py_None}) {
+Rows<T> rows_of(Tensor rows, Tensor grad = {}) {
   const int64_t count = rows.shape(0), width = rows.shape(1);
   constexpr int64_t kMaxSize = 1 << 30;  // so that a row's place, with padding, fits an int32
   require(width > 0 && width < kMaxSize && count < kMaxSize,
@@ -112,9 +114,9 @@ Memo<T> memo_of(MemoTuple memo, int64_t rows, Range panel) {
   return {optional<T>(memo.first, {rows, rows}), memo.second};
 }
 
-template <class T>
-Factored<T> factored_of(int64_t count, double min_pivot, Tensor logdets, Tensor failed) {
-  return {min_pivot, entries<T>(logdets, {count}), entries<bool>(failed, {count})};
+PerClass per_class(py::handle weights, Classes classes) {
+  if (!py::isinstance<py::array>(weights)) return {nullptr, weights.cast<double>()};
+  return {entries<double>(py::reinterpret_borrow<py::array>(weights), {classes.count}), 0};
 }
 
 // At exit, Python before 3.14 unwinds a daemon thread that asks for the GIL, and unwinding through
@@ -151,9 +153,11 @@ auto call(Kernel Kernels<T>::*kernel, Arguments... arguments) {
 template <class T>
 void bind(py::module_ module) {
   using K = Kernels<T>;
-  module.def("gather", [](Tensor z, OptionalArray order, Tensor rows, Tensor inverse_lengths) {
+  module.def("gather", [](Tensor z, OptionalArray order, Tensor rows, Tensor inverse_lengths,
+                          Tensor zeros) {
     const Gathered<T> gathered = gathered_of<T>(rows, order, inverse_lengths, z.shape(0));
-    return call(&K::gather, entries<T>(z, {z.shape(0), gathered.width}), gathered);
+    return call(&K::gather, entries<T>(z, {z.shape(0), gathered.width}), gathered,
+                optional<T>(zeros, {gathered.count, gathered.width}));
   });
   module.def("scatter", [](Tensor grad, Tensor scale, OptionalArray order, Tensor rows,
                            Tensor inverse_lengths, Tensor out) {
@@ -210,33 +214,49 @@ void bind(py::module_ module) {
                     entries<T>(upstream, {classes.count, table.panel.size()}));
              });
   module.def(
-      "weighted_total", [](Tensor z, Array offsets, PhiTuple phi, int reduction, Array own,
-                           Array row, Array column, bool with_self, Tensor grad, Tensor total) {
+      "weighted_total", [](Tensor z, Array offsets, PhiTuple phi, int reduction, py::handle own,
+                           py::handle row, py::handle column, bool with_self, Tensor grad) {
         const Rows<T> rows = rows_of<T>(z, grad);
         const Classes classes = classes_of(offsets, rows.count);
-        const PairWeights weights{entries<double>(own, {classes.count}),
-                                  entries<double>(row, {classes.count}),
-                                  entries<double>(column, {classes.count}), with_self};
+        const PairWeights weights{per_class(own, classes), per_class(row, classes),
+                                  per_class(column, classes), with_self};
         const bool is_sum =
             reduction_of(reduction, Reduction::kSum, Reduction::kMax) == Reduction::kSum;
-        T* out = entries<T>(total, {});
-        *out = call(is_sum ? &K::sum_total : &K::max_total, rows, classes, phi_of(phi), weights);
+        return call(is_sum ? &K::sum_total : &K::max_total, rows, classes, phi_of(phi), weights);
       });
-  module.def("ragged_logdet", [](Tensor z, Array offsets, PhiTuple phi, Array jitter, Array weights,
-                                 double min_pivot, Tensor logdets, Tensor failed, Tensor grad) {
+  module.def("ragged_logdet", [](Tensor z, Array offsets, PhiTuple phi,
+                                 std::tuple<double, double, double, bool> factoring, Tensor logdets,
+                                 Tensor grad) {
     const Rows<T> rows = rows_of<T>(z, grad);
     const Classes classes = classes_of(offsets, rows.count);
-    call(&K::ragged_logdet, rows, classes, phi_of(phi), entries<double>(jitter, {classes.count}),
-         entries<double>(weights, {classes.count}),
-         factored_of<T>(classes.count, min_pivot, logdets, failed));
+    const auto [jitter, weight, min_pivot, of_covariance] = factoring;
+    call(&K::ragged_logdet, rows, classes, phi_of(phi),
+         Factoring{jitter, weight, min_pivot, of_covariance}, entries<T>(logdets, {classes.count}));
   });
-  module.def("cholesky_logdet",
-             [](Tensor matrices, double min_pivot, Tensor logdets, Tensor failed, Tensor inverses) {
-               const int64_t count = matrices.shape(0), size = matrices.shape(1);
-               call(&K::cholesky_logdet, entries<T>(matrices, {count, size, size}), count, size,
-                    optional<T>(inverses, {count, size, size}),
-                    factored_of<T>(count, min_pivot, logdets, failed));
-             });
+  module.def(
+      "cholesky_logdet", [](Tensor matrices, double min_pivot, Tensor logdets, Tensor inverses) {
+        const int64_t count = matrices.shape(0), size = matrices.shape(1);
+        call(&K::cholesky_logdet, entries<T>(matrices, {count, size, size}), count, size, min_pivot,
+             entries<T>(logdets, {count}), optional<T>(inverses, {count, size, size}));
+      });
+}
+
+py::tuple group_labels(const py::array_t<int64_t, 0>& labels, int64_t ignored) {
+  require(labels.ndim() == 1, "labels must be a vector");
+  // A copy, since another thread could change the labels between two passes.
+  std::vector<int64_t> ids(labels.size());
+  const char* bytes = static_cast<const char*>(labels.py::array::data());
+  const int64_t step = labels.strides(0);
+  for (int64_t i = 0; i < int64_t(ids.size()); ++i)
+    std::memcpy(&ids[i], bytes + i * step, sizeof ids[i]);
+  const Grouping groups = group(ids, ignored);
+  const auto array = [](const std::vector<int64_t>& values) {
+    py::array_t<int64_t> copy(values.size());
+    std::copy(values.begin(), values.end(), copy.mutable_data());
+    return copy;
+  };
+  return py::make_tuple(array(groups.order), array(groups.labels), array(groups.counts),
+                        array(groups.offsets));
 }
 
 void check_signals() {
@@ -266,6 +286,7 @@ PYBIND11_MODULE(_kernels, module) {
   target = runnable_targets().front().second;
   torch.load();
   module.def("connect", connect);
+  module.def("group", group_labels);
   module.def("instruction_sets", [] {
     std::vector<std::string> names;
     for (const auto& entry : runnable_targets()) names.push_back(entry.first);

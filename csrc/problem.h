@@ -16,11 +16,6 @@ struct Phi {
   double gain, decay;
 };
 
-struct Range {
-  int64_t begin, end;
-  int64_t size() const { return end - begin; }
-};
-
 template <class T>
 struct Rows {
   const T* data;  // [count, width]
@@ -39,8 +34,14 @@ struct Classes {
   Range operator[](int64_t c) const { return {offsets[c], offsets[c + 1]}; }
 };
 
+struct PerClass {
+  const double* values;  // [K], or null if all classes have the `common` one
+  double common;
+  double operator[](int64_t c) const { return values ? values[c] : common; }
+};
+
 struct PairWeights {
-  const double *own, *row, *column;  // [K] each
+  PerClass own, row, column;
   bool with_self;
 };
 
@@ -61,21 +62,19 @@ struct Memo {
 template <class T>
 struct Gathered {
   const int64_t* order;  // [count] distinct rows of the source, or null for all of them in order
-  T* rows;               // [count, width]
+  T* rows;               // [count, width], or the source itself, which is then only checked
   T* inverse_lengths;    // [count], or null if the rows keep their length
   int64_t count, width;
 };
 
-template <class T>
-struct Factored {
-  double min_pivot;
-  T* logdets;
-  bool* failed;
+struct Factoring {
+  double jitter, weight, min_pivot;
+  bool of_covariance;
 };
 
 template <class T>
 struct Kernels {
-  bool (*gather)(Team, const T* source, Gathered<T>);  // whether all rows are finite
+  bool (*gather)(Team, const T* source, Gathered<T>, T* zeros);  // whether all rows are finite
   void (*scatter)(Team, const T* grad, T scale, Gathered<T>, T* source_grad);
   void (*pairwise)(Team, Rows<T> x, const Rows<T>* y, Phi, T* values);
   void (*pairwise_grad)(Team, Rows<T> x, const Rows<T>* y, Phi, const T* values, const T* upstream);
@@ -87,10 +86,9 @@ struct Kernels {
                             const T* upstream);
   double (*sum_total)(Team, Rows<T>, Classes, Phi, PairWeights);
   double (*max_total)(Team, Rows<T>, Classes, Phi, PairWeights);
-  void (*ragged_logdet)(Team, Rows<T>, Classes, Phi, const double* jitter, const double* weights,
-                        Factored<T>);
-  void (*cholesky_logdet)(Team, const T* matrices, int64_t count, int64_t size, T* inverses,
-                          Factored<T>);
+  void (*ragged_logdet)(Team, Rows<T>, Classes, Phi, Factoring, T* logdets);
+  void (*cholesky_logdet)(Team, const T* matrices, int64_t count, int64_t size, double min_pivot,
+                          T* logdets, T* inverses);
 };
 
 struct Target {

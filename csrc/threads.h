@@ -8,6 +8,11 @@
 
 namespace simkernels {
 
+struct Range {
+  int64_t begin, end;
+  int64_t size() const { return end - begin; }
+};
+
 // What the process lends to the kernels. The first two are C symbols of libtorch_cpu.
 struct Host {
   int32_t (*parallel_for)(int64_t, int64_t, int64_t, void (*)(int64_t, int64_t, void*), void*);
@@ -42,13 +47,12 @@ class Team {
     });
   }
 
-  // The same in one run of indices for each thread, for short and even work. Steps that split the
-  // same rows this way find them in their own core's cache.
+  // Calls task(run) with one run of indices for each thread, for short and even work. Steps that
+  // split the same rows this way find them in their own core's cache.
   template <class Task>
-  void for_each_in_runs(int64_t count, const Task& task) const {
+  void for_runs(int64_t count, const Task& task) const {
     for_each(size_, [&](int64_t run, int) {
-      for (int64_t index = count * run / size_; index < count * (run + 1) / size_; ++index)
-        task(index);
+      task(Range{count * run / size_, count * (run + 1) / size_});
     });
   }
 

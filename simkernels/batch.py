@@ -6,7 +6,8 @@ backend plan its launches from the class sizes without waiting for the GPU again
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from types import ModuleType
+from typing import Any, TypeAlias, overload
 
 import numpy as np
 import torch
@@ -16,6 +17,10 @@ from torch import Tensor
 Labels: TypeAlias = Tensor | NDArray[Any] | Sequence[int] | Sequence[float]
 Integers: TypeAlias = NDArray[np.int64]
 Floats: TypeAlias = NDArray[np.float64]
+#: A few numbers for each row or class, in whichever form is cheaper: see `Backend.light`.
+Array: TypeAlias = Tensor | NDArray[Any]
+#: A float where the value is on the host already, since adding up tensors costs microseconds.
+Scalar: TypeAlias = Tensor | float
 
 IGNORED_LABEL = -100
 
@@ -36,6 +41,11 @@ class Groups:
 
     def __len__(self) -> int:
         return len(self.counts)
+
+    @property
+    def largest(self) -> int:
+        # argmax takes a third of the time of max.
+        return self.counts.item(self.counts.argmax()) if len(self.counts) else 0
 
     def classes(self) -> Integers:
         """Each row's class index, [n]."""
@@ -59,16 +69,22 @@ class Batch:
 
     def merged(self) -> "Batch":
         """The same rows as a single class."""
-        size = len(self.rows)
+        size = self.rows.shape[0]
         # No class can have the ignored label, so errors can tell this one from a real class.
         whole = Groups(np.array([IGNORED_LABEL]), np.array([size]), np.array([0, size]))
         return Batch(self.rows, whole, self.grad)
 
 
-def upload(array: NDArray[Any], like: Tensor) -> Tensor:
+@overload
+def upload(array: NDArray[Any], like: Tensor) -> Tensor: ...
+@overload
+def upload(array: NDArray[Any], like: Array) -> Any: ...
+def upload(array: NDArray[Any], like: Array) -> Any:
     """`array` on the device of `like`, floats in its working dtype, with no wait for the device."""
-    if array.dtype == np.float64 and like.dtype != torch.float64:
+    if array.dtype == np.float64 and like.dtype.itemsize != 8:
         array = array.astype(np.float32)
+    if isinstance(like, np.ndarray):
+        return array
     tensor = torch.from_numpy(array)
     if like.is_cpu:
         return tensor
@@ -77,11 +93,26 @@ def upload(array: NDArray[Any], like: Tensor) -> Tensor:
     return pinned.to(like.device, non_blocking=True)
 
 
-def group_rows(shape: Sequence[int], labels: Labels | None) -> tuple[Integers, Groups]:
-    """The order that sorts the rows of embeddings.flatten(0, -2) by label, and their classes."""
+def namespace(values: Array) -> ModuleType:
+    return np if isinstance(values, np.ndarray) else torch
+
+
+def summed(values: Array) -> Scalar:
+    return (
+        float(np.add.reduce(values, None, np.float64))
+        if isinstance(values, np.ndarray)
+        else values.sum()
+    )
+
+
+def row_labels(shape: Sequence[int], labels: Labels | None) -> Integers:
+    """One checked integer for each row of embeddings.flatten(0, -2)."""
     ids = sample_labels(shape, labels)
-    if len(shape) == 3:
-        ids = ids.repeat(shape[1])
+    return ids.repeat(shape[1]) if len(shape) == 3 else ids
+
+
+def group(ids: Integers) -> tuple[Integers, Groups]:
+    """The stable order that sorts rows by label, less the ignored ones, and their classes."""
     # NumPy sorts 16-bit keys by radix, which repays the range check from a few hundred rows up.
     narrow = len(ids) > 512 and ids.min() >= -(2**15) and ids.max() < 2**15
     order = (ids.astype(np.int16) if narrow else ids).argsort(kind="stable")

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from simkernels import checks
-from simkernels.batch import Batch, Labels
+from simkernels.batch import Batch, Labels, Scalar
 from simkernels.functions.base import SetFunction, check_set_function
 from simkernels.ops.entry import Objective, on_batch
 
@@ -67,15 +67,15 @@ class _Measure(Objective):
 
 
 class _TotalInformation(_Measure):
-    def evaluate(self, batch: Batch) -> Tensor:
+    def evaluate(self, batch: Batch) -> Scalar:
         return self.f.total(batch, 1.0)
 
 
 class _TotalCorrelation(_Measure):
-    def evaluate(self, batch: Batch) -> Tensor:
+    def evaluate(self, batch: Batch) -> Scalar:
         return self.f.correlation(batch)
 
 
 class _MutualInformation(_Measure):
-    def evaluate(self, batch: Batch) -> Tensor:
+    def evaluate(self, batch: Batch) -> Scalar:
         return self.f.total(batch, 0.0, 1.0)

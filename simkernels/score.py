@@ -7,15 +7,14 @@ Below, c is temperature / 0.07 and n_i is the size of row i's class.
 
 from abc import abstractmethod
 from functools import partial
-from typing import ClassVar, Literal, TypeAlias
+from typing import Any, ClassVar, Literal, TypeAlias
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from simkernels import checks, functions
 from simkernels.backends.contract import Memo, Reduction
-from simkernels.batch import Batch, Floats, upload
+from simkernels.batch import Array, Batch, Floats, Scalar, namespace, summed, upload
 from simkernels.losses.base import Loss
 from simkernels.ops.reductions import farthest_pair, row_total
 from simkernels.ops.retry import NeedsFloat64, known_to_fail
@@ -55,22 +54,24 @@ class _PairLoss(Loss):
         return self.metric == "cosSim"
 
     @abstractmethod
-    def summarise(self, values: Tensor, sizes: Floats, shift: float) -> tuple[Tensor, Tensor]:
-        """The loss and its slopes, from the `reduction` of s - shift and each row's class size."""
+    def summarise(self, values: Any, sizes: Floats, shift: float) -> tuple[Scalar, Array]:
+        """The loss and its slopes, from the `reduction` of s - shift and each row's class size.
 
-    def evaluate(self, batch: Batch) -> Tensor:
+        `values` is an `Array`, so this uses only what NumPy and torch have in common.
+        """
+
+    def evaluate(self, batch: Batch) -> Scalar:
         counts, width = batch.groups.counts, batch.rows.shape[1]
         sizes = counts.repeat(counts).astype(np.float64)
 
-        def total(phi: Phi, shift: float = 0.0, memo: Memo | None = None) -> Tensor:
+        def total(phi: Phi, shift: float = 0.0, memo: Memo | None = None) -> Scalar:
             summarise = partial(self.summarise, sizes=sizes, shift=shift)
             return row_total(batch, phi, self.reduction, summarise, memo)
 
         if self.metric != "euclidean":
             return total(Phi(Kind.DOT) if self.unit_length else Phi(Kind.RBF, decay=1 / width))
         memo = Memo()
-        distance, ends = farthest_pair(batch, memo)
-        largest = distance.item()
+        largest, *ends = farthest_pair(batch, memo)
         if batch.rows.dtype != torch.float64 and (largest < 1e-12 or largest > 1e15):
             raise NeedsFloat64  # its square is near the end of float32's range
         if not largest > 0:
@@ -78,9 +79,12 @@ class _PairLoss(Loss):
         value = total(Phi(Kind.DISTANCE, -1 / largest), 1.0, memo)
         if batch.grad is not None:
             # Scaling all rows leaves the loss as it is, which fixes its slope in `largest`.
-            rows, pair = batch.rows, batch.rows.index_select(0, ends)
-            growth = (rows - rows[0]).mul_(batch.grad).sum()
-            batch.grad.index_add_(0, ends, (pair.flip(0) - pair) / largest * (growth / largest))
+            first, second = ends
+            offsets = batch.rows - batch.rows[first]
+            step = offsets[second] * (1 / largest)
+            step *= offsets.mul_(batch.grad).sum()
+            batch.grad[first].add_(step, alpha=1 / largest)
+            batch.grad[second].add_(step, alpha=-1 / largest)
         return value
 
 
@@ -99,12 +103,15 @@ class FacilityLocation(_PairLoss):
     ) -> None:
         super().__init__(metric, lamda, temperature)
 
-    def summarise(self, values: Tensor, sizes: Floats, shift: float) -> tuple[Tensor, Tensor]:
+    def summarise(self, values: Any, sizes: Floats, shift: float) -> tuple[Scalar, Array]:
         weight = self.temperature / _BASE_TEMPERATURE * self.lamda
-        terms = torch.logaddexp(values[1], upload(np.log(sizes) - shift, values))
-        slopes = torch.zeros_like(values)
-        slopes[1] = (values[1] - terms).exp_() * (weight / len(sizes))
-        return (terms.mean() + shift) * weight, slopes
+        xp, share = namespace(values), weight / len(sizes)
+        # Every similarity is at most 1, so no exponential overflows.
+        others = xp.exp(values[1] + shift)
+        sums = others + upload(sizes, values)
+        slopes = xp.zeros_like(values)
+        slopes[1] = others / sums * share
+        return summed(xp.log(sums)) * share, slopes
 
 
 class GraphCut(_PairLoss):
@@ -129,27 +136,28 @@ class GraphCut(_PairLoss):
         super().__init__(metric, lamda, temperature)
         self.is_cf = is_cf
 
-    def summarise(self, values: Tensor, sizes: Floats, shift: float) -> tuple[Tensor, Tensor]:
-        c = self.temperature / _BASE_TEMPERATURE
+    def summarise(self, values: Any, sizes: Floats, shift: float) -> tuple[Scalar, Array]:
+        xp, c = namespace(values), self.temperature / _BASE_TEMPERATURE
         terms = np.array([sizes - 1, len(sizes) - sizes])
         shifts = upload(shift * terms, values)
         sums = values + shifts  # P and Q
         if self.is_cf:
             weights = (sizes > 1) / (sizes - 1).clip(1) / max((sizes > 1).sum(), 1)
             slopes = upload(c * self.lamda * np.array([0 * weights, weights]), values)
-            return sums[1].dot(slopes[1]), slopes
+            return summed(sums[1] * slopes[1]), slopes
         # Between far classes an RBF sum underflows, and its row would be left out.
-        may_underflow = self.metric == "rbf" and sums.dtype != torch.float64
+        may_underflow = self.metric == "rbf" and sums.dtype != xp.float64
         if may_underflow and known_to_fail(sums < upload(1e-25 * terms, sums)):
             raise NeedsFloat64
         # The farthest pair's similarity is 0, and must not pass for positive through rounding.
-        is_nonzero = sums.abs() > 16 * torch.finfo(sums.dtype).eps * shifts
+        is_nonzero = abs(sums) > 16 * xp.finfo(sums.dtype).eps * shifts
         ratios = self.lamda * sums[0] / sums[1]
-        is_defined = is_nonzero.all(0) & (ratios > 0)
-        weight = -c / is_defined.sum(dtype=sums.dtype).clamp_min(1)
-        slopes = (weight / sums).where(is_defined, 0)
-        slopes[1].neg_()
-        return weight * ratios.where(is_defined, 1).log().sum(), slopes
+        is_defined = is_nonzero[0] & is_nonzero[1] & (ratios > 0)
+        count = is_defined.sum(dtype=sums.dtype)
+        weight = -c / (count + (count == 0))
+        slopes = xp.where(is_defined, weight / sums, 0)
+        slopes[1] *= -1
+        return summed(weight * xp.log(xp.where(is_defined, ratios, 1))), slopes
 
 
 class LogDet(Loss):
@@ -178,7 +186,7 @@ class LogDet(Loss):
         self.temperature = temperature
         self.is_cf = is_cf
 
-    def evaluate(self, batch: Batch) -> Tensor:
+    def evaluate(self, batch: Batch) -> Scalar:
         if self.is_cf:
             return self._function.correlation(batch)
         weight = -self.temperature / _BASE_TEMPERATURE / len(batch.groups)

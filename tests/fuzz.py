@@ -17,8 +17,8 @@ from batches import randn
 from torch import Tensor
 
 from simkernels.backends import cpu, reference
-from simkernels.backends.contract import Memo, PairWeights, Reduction, Table
-from simkernels.batch import Batch, Groups
+from simkernels.backends.contract import Factoring, Memo, PairWeights, Reduction, Table
+from simkernels.batch import IGNORED_LABEL, Batch, Groups
 from simkernels.similarity import Kind, Phi
 
 SUM, MAX, LOGSUMEXP = Reduction
@@ -116,12 +116,29 @@ class Case(random.Random):
         assert_close(got, want, GRADIENT_TOLERANCE[self.dtype], size, "gradient")
 
 
+def group(case: Case) -> None:
+    extremes = [-(2**63), 2**63 - 1, IGNORED_LABEL]
+    pool = [
+        case.randint(-110, 50) * case.choice([1, 1, 1, 2**40][: case.randint(3, 4)])
+        for _ in range(case.size(30, least=1))
+    ]
+    pool += case.sample(extremes, case.choice([0, 0, 1, 3]))
+    labels = case.choices(pool, k=case.size())
+    order, groups = cpu.group(np.array(labels, np.int64).repeat(2)[::2])
+    kept = [place for place, label in enumerate(labels) if label != IGNORED_LABEL]
+    assert order.tolist() == sorted(kept, key=labels.__getitem__)
+    assert groups.labels.tolist() == sorted({labels[place] for place in kept})
+    assert groups.counts.tolist() == [labels.count(label) for label in groups.labels]
+    assert groups.offsets.tolist() == [0, *groups.counts.cumsum()]
+
+
 def gather(case: Case) -> None:
     size, unit_length = case.size(), case.random() < 0.5
     z = case.rows(size)
     order = np.array(case.sample(range(size), case.choice([size, size // 2])), np.int64)
     order = case.choice([order, order, None])
-    got = case.run(cpu.gather, z, order, unit_length)
+    got = case.run(cpu.gather, z, order, unit_length, case.random() < 0.5)
+    assert got.grad is None or torch.equal(got.grad, torch.zeros_like(got.rows))
     upstream, scale = case.randn(*got.rows.shape), case.randn()
     grad = case.run(cpu.scatter, upstream, scale, got, order, size)
     want = reference.gather(z, order, unit_length)  # in z's dtype, which decides what a zero row is
@@ -207,11 +224,17 @@ def has_ties(case: Case, rows: Tensor, groups: Groups) -> bool:
     return any(gap < VALUE_TOLERANCE[case.dtype] for gap in gaps)
 
 
+def scalar(value) -> Tensor:
+    return torch.as_tensor(value, dtype=torch.float64)
+
+
 def weighted_total(case: Case) -> None:
     rows, groups = case.batch()
     reduction, (grad, want_grad) = case.choice([SUM, MAX]), case.grads(rows)
     by_class = case.randn(3, len(groups)).double().numpy()
-    weights = PairWeights(*by_class, with_self=reduction == MAX or case.random() < 0.5)
+    # A weight may be one number, and the closed sums have a shortcut where no pair crosses classes.
+    given = [case.choice([weights, weights, weights, 0.0, 0.7]) for weights in by_class]
+    weights = PairWeights(*given, with_self=reduction == MAX or case.random() < 0.5)
     totals = [
         case.run(cpu.weighted_total, Batch(rows, groups, wanted), case.phi, reduction, weights)
         for wanted in (None, grad)
@@ -220,23 +243,22 @@ def weighted_total(case: Case) -> None:
         return
 
     def sum_of_sizes(rows, phi):
-        return reference.weighted_total(
-            Batch(rows, groups), phi, reduction, PairWeights(*abs(by_class))
-        )
+        sizes = PairWeights(*map(abs, given))
+        return scalar(reference.weighted_total(Batch(rows, groups), phi, reduction, sizes))
 
     wide = Batch(rows.double(), groups, want_grad)
-    want = reference.weighted_total(wide, case.phi, reduction, weights)
+    want = scalar(reference.weighted_total(wide, case.phi, reduction, weights))
     size = case.term_sizes(sum_of_sizes, sum_of_sizes(wide.rows, case.phi), rows)
     for total in totals:
-        case.check_value(total, want, size)
+        case.check_value(scalar(total), want, size)
     if reduction == SUM or not has_ties(case, rows, groups):
         case.check_gradient(grad, want_grad)
 
 
-def check_logdets(case: Case, got, want, sizes: Tensor) -> None:
-    assert torch.equal(got[1], want[1]), "other blocks failed"
-    sound = ~want[1]
-    case.check_value(got[0][sound], want[0][sound], want[0].abs().maximum(sizes)[sound])
+def check_logdets(case: Case, got: Tensor, want: Tensor, sizes: Tensor) -> None:
+    assert torch.equal(got.isnan(), want.isnan()), "other blocks failed"
+    sound = ~want.isnan()
+    case.check_value(got[sound], want[sound], want.abs().maximum(sizes)[sound])
 
 
 def ragged_logdet(case: Case) -> None:
@@ -245,16 +267,17 @@ def ragged_logdet(case: Case) -> None:
     # A diagonal above the sum of a row's entries keeps a block of any phi well conditioned.
     pairs = reference.pairwise(rows.double(), None, case.phi)
     peak = pairs.abs().max().item() if len(rows) else 0.0
-    jitter = (1 + 2 * peak * groups.counts) * case.choice([1, 1, 1, 1, -1])
+    jitter = (1 + 2 * peak * groups.largest) * case.choice([1, 1, 1, 1, -1])
     if case.is_hostile:
-        jitter = np.full(len(groups), case.choice([0, 1, 1e30, math.inf]), np.float64)
-    problem = case.phi, jitter, case.randn(len(groups)).double().numpy() * jitter, MIN_PIVOT
+        jitter = case.choice([0.0, 1.0, 1e30, math.inf])
+    of_covariance = case.phi.kind == Kind.DOT and case.random() < 0.5
+    problem = case.phi, Factoring(jitter, case.gauss() * jitter, MIN_PIVOT, of_covariance)
     got = case.run(cpu.ragged_logdet, Batch(rows, groups, grad), *problem)
     if case.is_hostile:
         return
     want = reference.ragged_logdet(Batch(rows.double(), groups, want_grad), *problem)
     check_logdets(case, got, want, torch.from_numpy(groups.counts))
-    if grad is not None and not want[1].any():
+    if grad is not None and not want.isnan().any():
         case.check_gradient(grad, want_grad)
 
 
@@ -274,10 +297,11 @@ def cholesky_logdet(case: Case) -> None:
     want = reference.cholesky_logdet(matrices.double(), MIN_PIVOT, want_inverses)
     check_logdets(case, got, want, torch.tensor(size))
     if inverses is not None:
-        case.check_gradient(inverses[~want[1]], want_inverses[~want[1]])
+        case.check_gradient(inverses[~want.isnan()], want_inverses[~want.isnan()])
 
 
 CHECKS = [
+    group,
     gather,
     pairwise,
     row_reduce,

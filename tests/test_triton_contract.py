@@ -101,7 +101,7 @@ def check_weighted_total(backend, phi, reduction, weights, dtype=torch.float32) 
     values = dense(exact, phi) if weights.with_self else dense(exact, phi) * ~ITSELF
     terms = by_pair[:, CLASSES] * by_class(values, reduction)
     for batch in (Batch(rows, GROUPS), Batch(rows, GROUPS, grad)):
-        total = kernels.weighted_total(batch, phi, reduction, weights)
+        total = torch.as_tensor(kernels.weighted_total(batch, phi, reduction, weights), dtype=dtype)
         assert_close(total, terms.sum(), VALUE_TOLERANCE[dtype], terms.abs().sum().item())
     check_added(grad, *torch.autograd.grad(terms.sum(), exact))
 

@@ -20,7 +20,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from simkernels.backends import triton as backend
-from simkernels.backends.contract import PairWeights, Reduction
+from simkernels.backends.contract import Factoring, PairWeights, Reduction
 from simkernels.backends.triton import device
 from simkernels.batch import Batch, Groups
 from simkernels.similarity import Kind, Phi, rbf
@@ -93,7 +93,7 @@ def call_everything(dtype: torch.dtype, sizes: list[int], width: int, phi: Phi) 
     for batch in (Batch(rows, groups, grad), Batch(rows, groups)):
         for reduction in (Reduction.SUM, Reduction.MAX):
             backend.weighted_total(batch, phi, reduction, PairWeights(ones, ones, ones))
-        backend.ragged_logdet(batch, phi, ones, ones, 0.1)
+        backend.ragged_logdet(batch, phi, Factoring(1.0, 1.0, 0.1))
     backend.cholesky_logdet(torch.ones(len(sizes), 3, 3, dtype=dtype), 0.1, None)
 
 

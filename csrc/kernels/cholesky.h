@@ -157,7 +157,7 @@ void for_each_block(Team team, int64_t count, Cost cost, Solve solve) {
   std::vector<int64_t> shared;
   std::vector<std::pair<double, Range>> tasks;
   for (int64_t block = 0; block < count; ++block) {
-    if (cost(block) > limit) {
+    if (cost(block) > limit || count == 1) {
       shared.push_back(block);
     } else if (!tasks.empty() && tasks.back().second.end == block &&
                tasks.back().first < kTaskCost) {
@@ -183,14 +183,8 @@ void for_each_block(Team team, int64_t count, Cost cost, Solve solve) {
 inline double factoring_cost(double size) { return size * size * (size / 2 + 64) + 4000; }
 
 template <class T>
-bool record(Factored<T> result, int64_t block, double logdet) {
-  result.logdets[block] = logdet;
-  return !(result.failed[block] = std::isnan(logdet));
-}
-
-template <class T>
-void cholesky_logdet(Team team, const T* matrices, int64_t count, int64_t size, T* inverses,
-                     Factored<T> result) {
+void cholesky_logdet(Team team, const T* matrices, int64_t count, int64_t size, double min_pivot,
+                     T* logdets, T* inverses) {
   const auto cost = [&](int64_t) { return factoring_cost(size); };
   for_each_block<Cholesky<T>>(team, count, cost, [&](Cholesky<T>& solver, int64_t block) {
     const Matrix<const T> source{matrices + block * size * size, size};
@@ -203,7 +197,8 @@ void cholesky_logdet(Team team, const T* matrices, int64_t count, int64_t size, 
       solver.diagonal[i] = source[i][i];
       for (int64_t j = i + 1; j < size; ++j) matrix[i][j] = matrix[i][j] / 2 + source[i][j] / 2;
     });
-    if (!record(result, block, solver.factor(result.min_pivot)) || !inverses) return;
+    logdets[block] = solver.factor(min_pivot);
+    if (std::isnan(logdets[block]) || !inverses) return;
     solver.invert();
     copy_rows<T>({matrix.data, matrix.stride}, size, size, {inverses + block * size * size, size});
   });

@@ -8,13 +8,13 @@ struct PanelWalk {
   Range inside, outside;
   std::vector<std::vector<Segment>> segments;
 
-  PanelWalk(Team team, Rows<T> rows, Classes classes, Phi phi, Range panel)
+  PanelWalk(Team team, Rows<T> rows, Classes classes, Phi phi, Range panel, bool has_products)
       : walk(team_for_pairs(team, double(rows.count) * panel.size(), rows.width), phi),
         panel(panel) {
     inside = walk.add(rows, panel);
     walk.add(rows, {0, panel.begin});
     outside = {inside.end, walk.add(rows, {panel.end, rows.count}).end};
-    walk.pack();
+    walk.pack(has_products ? inside : Range{});
     segments = segments_of_blocks(walk, classes);
   }
 
@@ -26,6 +26,15 @@ struct PanelWalk {
     };
     walk.run(inside, inside, visit_tile);
     walk.run(outside, inside, visit_tile);
+  }
+
+  // Whether logsumexps can be plain sums of exponentials. A class of one row would lose the digits
+  // of a value near 0, which larger classes outweigh with the logarithm of their size.
+  bool needs_no_peaks(Classes classes) const {
+    for (int64_t c = 0; c < classes.count; ++c) {
+      if (classes[c].size() == 1) return false;
+    }
+    return walk.has_moderate_phi();
   }
 
   const std::vector<Segment>& segments_of(const Block<T>& block) const {
@@ -78,9 +87,11 @@ void fold_winners(Side<T> side, const Segment& segment, Phi phi, T* raws, int32_
 template <class T>
 void class_reduce(Team team, Rows<T> rows, Classes classes, Phi phi, Reduction reduction,
                   Memo<T> memo, Table<T> table) {
-  PanelWalk<T> panel(team, rows, classes, phi, table.panel);
+  PanelWalk<T> panel(team, rows, classes, phi, table.panel, !memo.is_filled);
   const int64_t columns = table.panel.size();
   const bool is_max = reduction == Reduction::kMax;
+  const bool sums_exps = reduction == Reduction::kLogSumExp && panel.needs_no_peaks(classes);
+  if (sums_exps) reduction = Reduction::kSum;
   for (const std::vector<Segment>& segments : panel.segments) {
     const Segment& first = segments.front();  // a class that spans blocks begins one of them
     if (first.is_whole) continue;
@@ -90,7 +101,7 @@ void class_reduce(Team team, Rows<T> rows, Classes classes, Phi phi, Reduction r
   }
   panel.run([&](Tile<T>& tile, int, bool both_sides) {
     tile.compute(memo, rows.count);
-    if (!is_max) tile.apply_phi();
+    if (!is_max) sums_exps ? tile.apply_exp_of_phi() : tile.apply_phi();
     const auto fold = [&](Side<T> side) {
       for (const Segment& segment : panel.segments_of(side.reduced)) {
         const int64_t entry = panel.entry(segment, side.kept);
@@ -104,9 +115,10 @@ void class_reduce(Team team, Rows<T> rows, Classes classes, Phi phi, Reduction r
     fold(tile.side());
     if (both_sides) fold(tile.flipped_side());
   });
-  if (!is_max) return;
+  if (!is_max && !sums_exps) return;
   team.for_work(16.0 * classes.count * columns).for_each(classes.count, [&](int64_t c, int) {
     T* values = table.values + c * columns;
+    if (sums_exps) return take_logs(values, columns);
     with_phi<T>(phi, [&](auto lanes_phi) {
       for_vectors<T>(columns, [=](int64_t j, auto lanes) SK_LAMBDA {
         store(values + j, lanes_phi.value(load(values + j, lanes)), lanes);
@@ -154,22 +166,24 @@ void class_max_grad(PanelWalk<T>& panel, Phi phi, Table<T> table, const T* upstr
 template <class T>
 void class_reduce_grad(Team team, Rows<T> rows, Classes classes, Phi phi, Reduction reduction,
                        Memo<T> memo, Table<T> table, const T* upstream) {
-  PanelWalk<T> panel(team, rows, classes, phi, table.panel);
-  if (reduction == Reduction::kMax) return class_max_grad(panel, phi, table, upstream);
-  // Replaces a side's values by the weights that its own direction gives them.
+  const bool is_max = reduction == Reduction::kMax, is_log = reduction == Reduction::kLogSumExp;
+  PanelWalk<T> panel(team, rows, classes, phi, table.panel, !is_max && !memo.is_filled);
+  if (is_max) return class_max_grad(panel, phi, table, upstream);
+  const bool by_peaks = is_log && !panel.walk.has_moderate_phi();
+  // Replaces a side's entries by the weights that its own direction gives them.
   const auto weigh = [&](Side<T> side) {
     with_phi<T>(phi, [&](auto lanes_phi) {
       for (const Segment& segment : panel.segments_of(side.reduced)) {
         const int64_t entry = panel.entry(segment, side.kept);
         for_vectors<T>(side.kept.size(), [&, lanes_phi](int64_t j, auto lanes) SK_LAMBDA {
           const Vec<T> weight = load(upstream + entry + j, lanes);
-          const bool is_sum = reduction == Reduction::kSum;
-          const Vec<T> peak =
-              is_sum ? Vec<T>{} : finite_peak<T>(load(table.values + entry + j, lanes));
-          for (int64_t i = segment.begin; i < segment.end; ++i) {
-            const Vec<T> value = load(side.matrix[i] + j);
-            const Vec<T> share = is_sum ? weight : weight * exp_lanes<T>(value - peak);
-            store(side.matrix[i] + j, share * lanes_phi.slope(value));
+          const Vec<T> peak = finite_peak<T>(load(table.values + entry + j, lanes));
+          const Vec<T> factor = is_log && !by_peaks ? softmax_factor<T>(peak) : splat(T(1));
+          for (T *at = side.matrix[segment.begin] + j, *end = side.matrix[segment.end] + j;
+               at != end; at += side.matrix.stride) {
+            const Vec<T> held = load(at);
+            store(at, by_peaks ? weight * exp_lanes<T>(held - peak) * lanes_phi.slope(held)
+                               : held * factor * weight);
           }
         });
       }
@@ -177,7 +191,14 @@ void class_reduce_grad(Team team, Rows<T> rows, Classes classes, Phi phi, Reduct
   };
   panel.run([&](Tile<T>& tile, int, bool both_sides) {
     tile.compute(memo, rows.count);
-    tile.apply_phi();
+    // The tile holds as much of the weights as its two directions have in common.
+    with_phi<T>(phi, [&](auto lanes_phi) {
+      tile.update([=](int64_t, int64_t, auto, Vec<T> raw) SK_LAMBDA {
+        const Vec<T> value = lanes_phi.value(raw);
+        if (by_peaks) return value;
+        return is_log ? lanes_phi.slope(value) * exp_lanes<T>(value) : lanes_phi.slope(value);
+      });
+    });
     both_sides |= tile.is_diagonal();  // whose weights must come out symmetric
     if (both_sides) weigh(tile.flipped_side());
     weigh(tile.side());

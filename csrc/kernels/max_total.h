@@ -13,7 +13,7 @@ class MaxTotal {
       : rows_(rows),
         phi_(phi),
         weights_(weights),
-        walk_(walk_of_all_pairs(team, rows, phi)),
+        walk_(team_for_all_pairs(team, rows), phi),
         class_of_(class_of_each_row<T>(classes)),
         row_weights_(per_row<T>(classes, [&](int64_t c) { return weights.row[c]; })),
         slot_of_(classes.count),
@@ -21,10 +21,10 @@ class MaxTotal {
         scratch_(walk_.workers()) {
     for (int64_t c = 0, begin = 0; c < classes.count; ++c) {
       const int64_t end = classes[c].end;
-      if (end - begin < kChapterBlocks * kMaxBlockRows<T> && c + 1 < classes.count) continue;
-      chapters_.push_back(walk_.add(rows, {std::exchange(begin, end), end}));
+      if (end - begin < kChapterBlocks * kBlockRows<T> && c + 1 < classes.count) continue;
+      chapters_.push_back(walk_.add(rows, {std::exchange(begin, end), end}, classes));
     }
-    walk_.pack();
+    walk_.pack({0, int64_t(walk_.blocks.size())});
     segments_ = segments_of_blocks(walk_, classes);
     for (const Range chapter : chapters_) {
       int64_t slots = 0, last = -1;
@@ -130,7 +130,7 @@ class MaxTotal {
     };
     collect(*tile.down, *tile.across, winners.for_across);
     if (!tile.is_diagonal()) collect(*tile.across, *tile.down, winners.for_down);
-    if (rows_.grad) winners.pull_each(phi_);
+    if (rows_.grad) winners.add_sparse_gradient(tile, phi_);
   }
 
   const Rows<T> rows_;

@@ -11,9 +11,7 @@ struct DenseWalk {
       : columns(y ? y->count : x.count),
         walk(team_for_pairs(team, double(x.count) * columns, x.width), phi),
         down(walk.add(x, {0, x.count})),
-        across(y ? walk.add(*y, {0, y->count}) : down) {
-    walk.pack();
-  }
+        across(y ? walk.add(*y, {0, y->count}) : down) {}
 
   // The tile's part of a dense [x.count, columns] array.
   template <class V>
@@ -30,6 +28,7 @@ void write_side(Side<T> side, Matrix<T> to) {
 template <class T>
 void pairwise(Team team, Rows<T> x, const Rows<T>* y, Phi phi, T* values) {
   DenseWalk<T> dense(team, x, y, phi);
+  dense.walk.pack(dense.across);
   dense.walk.run_in_any_order(dense.down, dense.across, [&](Tile<T>& tile, int) {
     tile.compute();
     tile.apply_phi();
@@ -63,6 +62,7 @@ template <class T>
 void pairwise_grad(Team team, Rows<T> x, const Rows<T>* y, Phi phi, const T* values,
                    const T* upstream) {
   DenseWalk<T> dense(team, x, y, phi);
+  dense.walk.pack({});
   dense.walk.run(dense.down, dense.across, [&](Tile<T>& tile, int) {
     const Block<T>&down = *tile.down, &across = *tile.across;
     if (!y) {  // a pair also takes the upstream gradient of its mirror image

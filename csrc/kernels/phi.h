@@ -2,10 +2,10 @@
 
 template <class T, Kind kKind>
 struct PhiLanes {
-  T gain, decay;
+  T gain, decay, rate;  // exp(-decay x) is 2^(rate x)
 
   SK_INLINE Vec<T> value(Vec<T> raw) const {
-    if constexpr (kKind == Kind::kRbf) return gain * exp_lanes<T>(raw * -decay);
+    if constexpr (kKind == Kind::kRbf) return gain * exp2_lanes<T>(raw, rate);
     if constexpr (kKind == Kind::kDistance) return gain * sqrt_lanes<T>(raw);
     return gain * raw;
   }
@@ -22,21 +22,32 @@ struct PhiLanes {
 template <class T, class Use>
 SK_INLINE auto with_phi(Phi phi, Use use) {
   // An infinite decay would turn a distance of 0 into NaN.
-  const T gain = phi.gain, decay = std::min<double>(phi.decay, std::numeric_limits<T>::max() / 4);
+  phi.decay = std::min<double>(phi.decay, std::numeric_limits<T>::max() / 4);
+  const T gain = phi.gain, decay = phi.decay, rate = -phi.decay / kLog2;
   switch (phi.kind) {
     case Kind::kDot:
-      return use(PhiLanes<T, Kind::kDot>{gain, decay});
+      return use(PhiLanes<T, Kind::kDot>{gain, decay, rate});
     case Kind::kSquaredDistance:
-      return use(PhiLanes<T, Kind::kSquaredDistance>{gain, decay});
+      return use(PhiLanes<T, Kind::kSquaredDistance>{gain, decay, rate});
     case Kind::kDistance:
-      return use(PhiLanes<T, Kind::kDistance>{gain, decay});
+      return use(PhiLanes<T, Kind::kDistance>{gain, decay, rate});
     default:
-      return use(PhiLanes<T, Kind::kRbf>{gain, decay});
+      return use(PhiLanes<T, Kind::kRbf>{gain, decay, rate});
   }
 }
 
 // Whether phi rises with the raw value.
 inline bool rises(Phi phi) { return (phi.gain >= 0) != (phi.kind == Kind::kRbf); }
+
+// Whether exp(phi) stays so far inside float's range that a logsumexp need not subtract its peak,
+// for rows whose squared length is at most `longest`.
+inline bool is_moderate(Phi phi, double longest) {
+  const double reach = phi.kind == Kind::kRbf        ? 1
+                       : phi.kind == Kind::kDot      ? longest
+                       : phi.kind == Kind::kDistance ? 2 * std::sqrt(longest)
+                                                     : 4 * longest;
+  return std::abs(phi.gain) * reach < 40 && phi.decay < 1e15;  // the slope has room too
+}
 
 // The sign that makes a distance's phi largest for the nearest pair.
 inline int nearness_sign(Phi phi) { return rises(phi) ? -1 : 1; }

@@ -39,7 +39,7 @@ T gather_extreme_row(const T* from, int64_t width, bool unit_length, T* to) {
   }
   if (!finite || !unit_length || peak < std::numeric_limits<T>::min()) {
     const T inverse = finite ? 0 : std::numeric_limits<T>::quiet_NaN();
-    scale_row(from, unit_length ? inverse : 1, width, to);
+    if (to != from) scale_row(from, unit_length ? inverse : 1, width, to);
     return inverse;
   }
   for (int64_t k = 0; k < width; ++k) to[k] = from[k] / peak;
@@ -57,27 +57,42 @@ SK_INLINE T gather_row(const T* from, int64_t width, bool unit_length, T* to) {
     return gather_extreme_row(from, width, unit_length, to);
   }
   const T scale = unit_length ? 1 / std::sqrt(squared) : 1;
-  scale_row(from, scale, width, to);
+  if (to != from) scale_row(from, scale, width, to);
   return scale;
 }
 
-template <class T, class Visit>
-void for_each_gathered_row(Team team, Gathered<T> gathered, const Visit& visit) {
-  // Moving an entry through memory takes as long as several multiply-adds.
-  team.for_work(8.0 * gathered.count * gathered.width)
-      .for_each_in_runs(gathered.count,
-                        [&](int64_t i) { visit(i, gathered.order ? gathered.order[i] : i); });
+// Moving an entry through memory takes as long as several multiply-adds.
+inline Team team_for_entries(Team team, int64_t entries) { return team.for_work(8.0 * entries); }
+
+// Calls visit(i, place) for each row of the run. `source` is fetched ahead, since the order is
+// random.
+template <bool kForWriting, class T, class Visit>
+SK_INLINE void for_gathered_rows(Gathered<T> gathered, Range run, const T* source, Visit visit) {
+  constexpr int kRowsAhead = 4, kMaxBytesAhead = 8 * kCacheLine;
+  const int64_t bytes = std::min<int64_t>(gathered.width * sizeof(T), kMaxBytesAhead);
+  for (int64_t i = run.begin; i < run.end; ++i) {
+    if (gathered.order && i + kRowsAhead < run.end) {
+      const T* ahead = source + gathered.order[i + kRowsAhead] * gathered.width;
+      for (int64_t byte = 0; byte < bytes; byte += kCacheLine) {
+        __builtin_prefetch(reinterpret_cast<const char*>(ahead) + byte, kForWriting);
+      }
+    }
+    visit(i, gathered.order ? gathered.order[i] : i);
+  }
 }
 
 template <class T>
-bool gather(Team team, const T* source, Gathered<T> gathered) {
+bool gather(Team team, const T* source, Gathered<T> gathered, T* zeros) {
   const int64_t width = gathered.width;
   std::atomic<bool> finite{true};
-  for_each_gathered_row(team, gathered, [&](int64_t i, int64_t place) SK_LAMBDA {
-    const T inverse = gather_row(source + place * width, width, gathered.inverse_lengths != nullptr,
-                                 gathered.rows + i * width);
-    if (std::isnan(inverse)) finite = false;
-    if (gathered.inverse_lengths) gathered.inverse_lengths[i] = inverse;
+  team_for_entries(team, gathered.count * width).for_runs(gathered.count, [&](Range run) {
+    for_gathered_rows<false>(gathered, run, source, [&](int64_t i, int64_t place) SK_LAMBDA {
+      const T inverse = gather_row(source + place * width, width,
+                                   gathered.inverse_lengths != nullptr, gathered.rows + i * width);
+      if (std::isnan(inverse)) finite = false;
+      if (gathered.inverse_lengths) gathered.inverse_lengths[i] = inverse;
+    });
+    if (zeros) std::fill(zeros + run.begin * width, zeros + run.end * width, T(0));
   });
   return finite;
 }
@@ -85,13 +100,15 @@ bool gather(Team team, const T* source, Gathered<T> gathered) {
 template <class T>
 void scatter(Team team, const T* grad, T scale, Gathered<T> gathered, T* source_grad) {
   const int64_t width = gathered.width;
-  for_each_gathered_row(team, gathered, [&](int64_t i, int64_t place) SK_LAMBDA {
-    const T *from = grad + i * width, *row = gathered.rows + i * width;
-    T* to = source_grad + place * width;
-    if (!gathered.inverse_lengths) return scale_row(from, scale, width, to);
-    const T along = dot(from, row, width), factor = scale * gathered.inverse_lengths[i];
-    for_vectors<T>(width, [=](int64_t k, auto lanes) SK_LAMBDA {
-      store(to + k, (load(from + k, lanes) - along * load(row + k, lanes)) * factor, lanes);
+  team_for_entries(team, gathered.count * width).for_runs(gathered.count, [&](Range run) {
+    for_gathered_rows<true>(gathered, run, source_grad, [&](int64_t i, int64_t place) SK_LAMBDA {
+      const T *from = grad + i * width, *row = gathered.rows + i * width;
+      T* to = source_grad + place * width;
+      if (!gathered.inverse_lengths) return scale_row(from, scale, width, to);
+      const T along = dot(from, row, width), factor = scale * gathered.inverse_lengths[i];
+      for_vectors<T>(width, [=](int64_t k, auto lanes) SK_LAMBDA {
+        store(to + k, (load(from + k, lanes) - along * load(row + k, lanes)) * factor, lanes);
+      });
     });
   });
 }

@@ -57,6 +57,12 @@ SK_INLINE void for_vectors(int64_t size, Step step) {
   if (start < size) step(start, Part{static_cast<int>(size - start)});
 }
 
+// Calls use(flag as a type), so that it is known at compile time inside the loops.
+template <class Use>
+SK_INLINE void with_flag(bool flag, Use use) {
+  flag ? use(std::true_type{}) : use(std::false_type{});
+}
+
 template <class T>
 SK_INLINE Mask<T> lane_numbers() {
   Mask<T> numbers{};
@@ -96,6 +102,16 @@ __attribute__((noinline)) void store(T* to, Vec<T> vector, Part lanes) {
   SK_UNROLL for (int lane = 0; lane < kLanes<T>; ++lane) {
     if (lane < lanes.count) to[lane] = vector[lane];
   }
+}
+
+// Adds the vector at `at` to a row that has no padding. It makes no call, so that a product's sums
+// stay in their registers.
+template <class T>
+SK_INLINE void add_to_row(T* row, int at, int64_t size, Vec<T> vector) {
+  if (at + kLanes<T> <= size) return store(row + at, load(row + at) + vector);
+  alignas(SK_VECTOR_BYTES) T lanes[kLanes<T>];
+  store(lanes, vector);
+  _Pragma("GCC unroll 1") for (int64_t k = at; k < size; ++k) row[k] += lanes[k - at];
 }
 
 // With a and b cut into runs of kRun lanes: the even runs of both, interleaved, or the odd ones.
@@ -164,23 +180,35 @@ using Bits = Vec<std::make_unsigned_t<Int<T>>>;
 
 constexpr double kLog2 = 0.6931471805599453;
 
-// exp(x) for x below about 80. It gives 0 in place of a denormal, and lets NaN through.
+// The coefficients of 2^r for |r| <= 1/2, lowest first.
 template <class T>
-SK_INLINE Vec<T> exp_lanes(Vec<T> x) {
+constexpr auto power_series() {
+  if constexpr (sizeof(T) == 4) {  // a minimax fit, off by at most 1e-7
+    return std::array<T, 6>{
+        1, 0.693147004, 0.240222424, 0.0555073358, 0.00967151299, 0.00132647296};
+  } else {
+    std::array<T, 14> taylor{1};
+    for (size_t k = 1; k < taylor.size(); ++k) taylor[k] = taylor[k - 1] * kLog2 / k;
+    return taylor;
+  }
+}
+
+// 2^(rate x) for powers below about 115. It gives 0 in place of a denormal, and lets NaN through.
+template <class T>
+SK_INLINE Vec<T> exp2_lanes(Vec<T> x, T rate) {
   // Adding this leaves the nearest integer, plus the exponent's bias, in the low bits.
   constexpr T kRounder = T(3ull << (kMantissaBits<T> - 1)) + kExponentBias<T>;
-  // log 2 in two parts. The first has so few bits that its multiples are exact.
-  constexpr T kLog2High = 355.0 / 512, kLog2Low = -2.1219444005469057e-4;
-  // The Taylor series reaches T's precision at this degree for |r| <= log(2) / 2.
-  constexpr int kDegree = sizeof(T) == 4 ? 6 : 12;
-  const Vec<T> rounded = x * T(1 / kLog2) + kRounder, power = rounded - kRounder;
-  const Vec<T> r = x - power * kLog2High - power * kLog2Low;
-  double coefficient = 1;
-  SK_UNROLL for (int k = 2; k <= kDegree; ++k) coefficient /= k;
-  Vec<T> series = splat(T(coefficient));
-  SK_UNROLL for (int k = kDegree; k > 0; --k) series = series * r + T(coefficient *= k);
+  constexpr auto kSeries = power_series<T>();
+  const Vec<T> rounded = x * rate + kRounder, r = x * rate - (rounded - kRounder);
+  Vec<T> series = splat(kSeries.back());
+  SK_UNROLL for (int k = kSeries.size() - 2; k >= 0; --k) series = series * r + kSeries[k];
   const Vec<T> result = series * (Vec<T>)((Bits<T>)rounded << kMantissaBits<T>);
-  return x < T((1.5 - kExponentBias<T>)*kLog2) ? Vec<T>{} : result;
+  return rounded < kRounder - kExponentBias<T> + 2 ? Vec<T>{} : result;
+}
+
+template <class T>
+SK_INLINE Vec<T> exp_lanes(Vec<T> x) {
+  return exp2_lanes<T>(x, T(1 / kLog2));
 }
 
 // log(x) for positive x. It gives a finite value at 0, and lets NaN through.

@@ -43,10 +43,13 @@ namespace {
 #include "pairwise.h"
 #include "closed_sums.h"
 #include "row_reduce.h"
+#include "links.h"
 #include "winners.h"
 #include "class_reduce.h"
 #include "max_total.h"
 #include "cholesky.h"
+#include "column_logdet.h"
+#include "covariance.h"
 #include "logdet.h"
 
 template <class T>

@@ -4,7 +4,7 @@
 template <class T>
 struct Packed {
   Matrix<T> rows;  // less a centre
-  T* panels;       // the same transposed, as [panel][width][kPanel]
+  T* panels;       // the same transposed, as [panel][width][kPanel], if it lies across a product
   T* lengths;      // each row's squared length
   T longest;
 
@@ -20,7 +20,7 @@ struct Packed {
   }
 
   // `centre` is padded to whole vectors, or null.
-  void fill(T* memory, Rows<T> source, const T* centre) {
+  void fill(T* memory, Rows<T> source, const T* centre, bool with_panels) {
     const int64_t size = source.count, width = source.width, depth = round_up(width, kLanes<T>);
     rows = {memory, stride(width)};
     panels = rows[padded(size)];
@@ -42,7 +42,7 @@ struct Packed {
       }
       lengths[i] = sum_lanes<T>(squares);
       longest = larger(lengths[i], longest);
-      if ((i + 1) % kLanes<T> == 0) {
+      if (with_panels && (i + 1) % kLanes<T> == 0) {
         const int64_t first = i + 1 - kLanes<T>, lane = first % kPanel<T>;
         transpose<T>({rows[first], rows.stride}, kLanes<T>, width,
                      {panels + (first - lane) * depth + lane, kPanel<T>});
@@ -141,6 +141,13 @@ class Tile {
     });
   }
 
+  void apply_exp_of_phi() {
+    with_phi<T>(phi_, [&](auto phi) {
+      update([=](int64_t, int64_t, auto, Vec<T> raw)
+                 SK_LAMBDA { return exp_lanes<T>(phi.value(raw)); });
+    });
+  }
+
   Side<T> side() const { return {*down, *across, matrix}; }
 
   // A second matrix, of the transposed shape.
@@ -227,9 +234,9 @@ class Tile {
     if (std::exchange(is_packed_directly_, true)) return;
     const int64_t first = Packed<T>::entries(down->source);
     T* memory = direct_memory_.reserve(first + Packed<T>::entries(across->source));
-    direct_down_.fill(memory, down->source, nullptr);
+    direct_down_.fill(memory, down->source, nullptr, is_diagonal());
     direct_across_ = direct_down_;
-    if (!is_diagonal()) direct_across_.fill(memory + first, across->source, nullptr);
+    if (!is_diagonal()) direct_across_.fill(memory + first, across->source, nullptr, true);
   }
 
   // A NaN counts as close, since lengths can overflow where differences do not.
@@ -270,12 +277,7 @@ class Tile {
       NextPanel<T> next;
       if (left_over > kPanel<T>) next = {right.data + kPanel<T>, {grad.data + kPanel<T>, width}};
       const auto finish = [=](int64_t i, int at, Vec<T> sum) SK_LAMBDA {
-        sum -= sums[i] * load(anchors[i] + at);
-        if (at + kLanes<T> <= left_over) {
-          store(grad[i] + at, load(grad[i] + at) + sum);
-        } else if (at < left_over) {
-          add_part(grad[i] + at, sum, left_over - at);
-        }
+        add_to_row(grad[i], at, left_over, sum - sums[i] * load(anchors[i] + at));
       };
       if (is_direct_) {
         const auto term = [=](T weight, Vec<T> row, int64_t i, int at)
@@ -285,12 +287,6 @@ class Tile {
         panel_product(target.count, left_over, others, weights, right, next, Multiply{}, finish);
       }
     }
-  }
-
-  static SK_INLINE void add_part(T* to, Vec<T> vector, int64_t count) {
-    alignas(SK_VECTOR_BYTES) T lanes[kLanes<T>];
-    store(lanes, vector);
-    _Pragma("GCC unroll 1") for (int64_t lane = 0; lane < count; ++lane) to[lane] += lanes[lane];
   }
 
   Phi phi_;

@@ -2,8 +2,19 @@
 
 // A tile of this many rows squared stays in a 512 KB L2 cache beside the rows that it reads.
 template <class T>
-constexpr int kMaxBlockRows = sizeof(T) == 4 ? 192 : 128;
+constexpr int kBlockRows = sizeof(T) == 4 ? 192 : 128;
 constexpr int kMinBlockRows = 32;
+// A block's end may move by this share of its size, to meet the end of a class.
+constexpr int kShiftShare = 6;
+template <class T>
+constexpr int kMaxBlockRows = kBlockRows<T> + 2 * (kBlockRows<T> / kShiftShare);
+
+// The border between two classes that is nearest to `place`, if within `reach`, or else `place`.
+inline int64_t border_near(Classes classes, int64_t place, int64_t reach) {
+  const int64_t* after = std::upper_bound(classes.offsets, classes.offsets + classes.count, place);
+  const int64_t border = *after - place < place - after[-1] ? *after : after[-1];
+  return std::abs(border - place) <= reach ? border : place;
+}
 
 template <class T>
 class Walk {
@@ -18,22 +29,27 @@ class Walk {
   void clear() { blocks.clear(); }
 
   // Adds the rows at these places as blocks of even size, and returns the blocks' numbers.
-  Range add(Rows<T> rows, Range places) {
+  // Given `classes`, it keeps them whole where it can.
+  Range add(Rows<T> rows, Range places, Classes classes = {}) {
     // A tile holds two blocks, so a round needs twice as many blocks as there are threads.
     const int64_t per_round = workers() == 1 ? 1 : 2 * workers();
     const int64_t count =
-        round_up(divide_up(places.size() + !places.size(), kMaxBlockRows<T>), per_round);
+        round_up(divide_up(places.size() + !places.size(), kBlockRows<T>), per_round);
     const int64_t size =
         round_up(std::max<int64_t>(divide_up(places.size(), count), kMinBlockRows), kPanel<T>);
     const int64_t first = blocks.size();
-    for (int64_t begin = places.begin; begin < places.end; begin += size) {
-      blocks.push_back({begin, rows.slice({begin, std::min(begin + size, places.end)}), {}});
+    for (int64_t begin = places.begin, even = begin + size; begin < places.end; even += size) {
+      const bool may_move = classes.count && even < places.end;
+      const int64_t end =
+          std::min(may_move ? border_near(classes, even, size / kShiftShare) : even, places.end);
+      blocks.push_back({begin, rows.slice({begin, end}), {}});
+      begin = end;
     }
     return {first, static_cast<int64_t>(blocks.size())};
   }
 
-  // Call once all blocks are added, before any tile needs their product.
-  void pack() {
+  // Call once all blocks are added. Those that will lie across a tile's product need more work.
+  void pack(Range across) {
     if (blocks.empty()) return;
     starts_.assign(1, 0);
     for (const Block<T>& block : blocks) {
@@ -41,8 +57,17 @@ class Walk {
     }
     T* memory = packed_memory_.reserve(starts_.back());
     const T* centre = phi_.kind == Kind::kDot ? nullptr : rough_centre();
-    team_.for_each_in_runs(blocks.size(), [&](int64_t b) {
-      blocks[b].centred.fill(memory + starts_[b], blocks[b].source, centre);
+    team_for_entries(team_, starts_.back()).for_runs(blocks.size(), [&](Range run) {
+      for (int64_t b = run.begin; b < run.end; ++b) {
+        blocks[b].centred.fill(memory + starts_[b], blocks[b].source, centre,
+                               across.begin <= b && b < across.end);
+      }
+    });
+  }
+
+  bool has_moderate_phi() const {
+    return std::all_of(blocks.begin(), blocks.end(), [&](const Block<T>& block) {
+      return is_moderate(phi_, block.centred.longest);
     });
   }
 

@@ -65,62 +65,6 @@ void merge_winners(Side<T> side, const Segment& segment, T* raws, Int<T>* rows) 
   });
 }
 
-template <class Use>
-SK_INLINE void with_flag(bool flag, Use use) {
-  flag ? use(std::true_type{}) : use(std::false_type{});
-}
-
-// One pair of a sparse gradient: another row, and its upstream gradient times its slope.
-template <class T>
-struct Link {
-  int64_t offset;  // of the other row, in entries
-  T weight;
-};
-
-template <bool kIsDot, int kVectors, class T, class Lanes>
-SK_INLINE void pull_columns(const T* row, T* grad, const T* others, T* other_grads,
-                            const Link<T>* links, int64_t count, Lanes lanes) {
-  Vec<T> own[kVectors], sum[kVectors];
-  SK_UNROLL for (int v = 0; v < kVectors; ++v) {
-    own[v] = load(row + v * kLanes<T>, lanes), sum[v] = Vec<T>{};
-  }
-  for (int64_t link = 0; link < count; ++link) {
-    const auto [offset, weight] = links[link];
-    SK_UNROLL for (int v = 0; v < kVectors; ++v) {
-      const int64_t at = offset + v * kLanes<T>;
-      const Vec<T> other = load(others + at, lanes), old = load(other_grads + at, lanes);
-      const Vec<T> towards = kIsDot ? other : other - own[v];
-      sum[v] += weight * towards;
-      store(other_grads + at, kIsDot ? old + weight * own[v] : old - weight * towards, lanes);
-    }
-  }
-  SK_UNROLL for (int v = 0; v < kVectors; ++v) {
-    store(grad + v * kLanes<T>, load(grad + v * kLanes<T>, lanes) + sum[v], lanes);
-  }
-}
-
-// Adds the gradient of row j's links to both of their ends, from exact differences.
-template <class T>
-void pull(Phi phi, Rows<T> rows, int64_t j, Rows<T> others, const Link<T>* links, int64_t count) {
-  constexpr int kVectors = 4;
-  const int64_t width = rows.width;
-  const T* row = rows.data + j * width;
-  T* grad = rows.grad + j * width;
-  with_flag(phi.kind == Kind::kDot, [&](auto is_dot) SK_LAMBDA {
-    constexpr bool kIsDot = decltype(is_dot)::value;
-    int64_t k = 0;
-    for (; k + kVectors * kLanes<T> <= width; k += kVectors * kLanes<T>) {
-      pull_columns<kIsDot, kVectors>(row + k, grad + k, others.data + k, others.grad + k, links,
-                                     count, Whole{});
-    }
-    for_vectors<T>(width - k, [&](int64_t step, auto lanes) SK_LAMBDA {
-      const int64_t at = k + step;
-      pull_columns<kIsDot, 1>(row + at, grad + at, others.data + at, others.grad + at, links, count,
-                              lanes);
-    });
-  });
-}
-
 // For one side of a tile: each listed segment's winner for each kept row, and that pair's weight.
 // A weight of 0 stands for no pair.
 template <class T>
@@ -140,15 +84,21 @@ class Winners {
 
   int64_t pairs() const { return count_ * kept_->size(); }
 
-  void pull_each(Phi phi) const {
-    std::array<Link<T>, kMaxBlockRows<T>> links;
-    for (int64_t j = 0; count_ && j < kept_->size(); ++j) {
-      int64_t count = 0;
-      for (int64_t s = 0; s < count_; ++s) {
-        links[count] = {rows_[s][j] * kept_->source.width, weights_[s][j]};
-        count += weights_[s][j] != 0;
+  int64_t segments() const { return count_; }
+
+  // Lists each pair for its kept row and for its winner.
+  void link(LinkLists<T>& of_kept, LinkLists<T>& of_winners) const {
+    const int32_t size = kept_->size();
+    for (int64_t s = 0; s < count_; ++s) {
+      const T* weights = weights_[s];
+      const Int<T>* rows = rows_[s];
+      for (int32_t j = 0; j < size; ++j) {
+        const T weight = weights[j];
+        const int32_t winner = rows[j];
+        if (weight == 0) continue;
+        of_kept.add(j, {winner, weight});
+        of_winners.add(winner, {j, weight});
       }
-      if (count) pull(phi, kept_->source, j, reduced_->source, links.data(), count);
     }
   }
 
@@ -190,17 +140,27 @@ struct alignas(kCacheLine) TileWinners {
     return (for_across.pairs() + for_down.pairs()) * kSparseCost > dense;
   }
 
-  void pull_each(Phi phi) const {
-    for_across.pull_each(phi);
-    for_down.pull_each(phi);
+  void add_sparse_gradient(const Tile<T>& tile, Phi phi) {
+    if (!for_across.segments() && !for_down.segments()) return;
+    const Rows<T> down = tile.down->source, across = tile.across->source;
+    of_down_.start(down.count,
+                   across.count + (tile.is_diagonal() ? for_across : for_down).segments());
+    of_across_.start(across.count, down.count + for_across.segments());
+    for_across.link(tile.is_diagonal() ? of_down_ : of_across_, of_down_);
+    for_down.link(of_down_, of_across_);
+    pull(phi, down, across, [&](int64_t i) { return of_down_[i]; });
+    pull(phi, across, down, [&](int64_t j) { return of_across_[j]; });
   }
 
-  void add_gradient(Tile<T>& tile, Phi phi) const {
-    if (!is_dense(tile)) return pull_each(phi);
+  void add_gradient(Tile<T>& tile, Phi phi) {
+    if (!is_dense(tile)) return add_sparse_gradient(tile, phi);
     const Matrix<T> matrix = tile.matrix;
     std::fill(matrix[0], matrix[tile.down->size()], T(0));
     for_across.spread(matrix.data, matrix.stride, 1);
     (tile.is_diagonal() ? for_across : for_down).spread(matrix.data, 1, matrix.stride);
     tile.add_gradient();
   }
+
+ private:
+  LinkLists<T> of_down_, of_across_;
 };

@@ -21,7 +21,7 @@ def widened(values: Tensor) -> Tensor:
 def sum_by_class(values: Tensor, groups: Groups) -> Tensor:
     """[n, ...] -> [K, ...]"""
     # A running float32 sum loses digits over a class of many thousand rows.
-    terms = widened(values) if groups.counts.max(initial=0) > 2048 else values
+    terms = widened(values) if groups.largest > 2048 else values
     sums = terms.new_zeros(len(groups), *values.shape[1:])
     return sums.index_add(0, upload(groups.classes(), values), terms).to(values.dtype)
 
@@ -43,6 +43,20 @@ def moments(rows: Tensor, groups: Groups) -> Moments:
     residuals = local - local_means.index_select(0, classes)
     scatters = sum_by_class(residuals.square().sum(1), groups)
     return Moments(counts, anchors - anchors[:1] + local_means, residuals, scatters)
+
+
+def covariance_roots(rows: Tensor, groups: Groups) -> Tensor:
+    """Rows W, for which each class's W^T W is its covariance.
+
+    Centred rows would sum to zero, and so make their Gram matrix singular but for the jitter. These
+    are the centred rows reflected so that the first is exactly zero and the rest are free.
+    """
+    counts, firsts, classes = groups.counts[:, None], groups.offsets[:-1], groups.classes()
+    scales = (counts**-0.5)[classes]
+    scales[firsts] = 0
+    local = rows - rows.index_select(0, upload(firsts[classes], rows))
+    shifts = sum_by_class(local, groups) * upload(1 / (counts + counts**0.5), rows)
+    return (local - shifts.index_select(0, upload(classes, rows))) * upload(scales, rows)
 
 
 def class_totals(
@@ -83,7 +97,7 @@ def _without_each(terms: Tensor) -> Tensor:
 
 def self_total(rows: Tensor, groups: Groups, phi: Phi, weights: PairWeights) -> Tensor:
     """What the pairs (i, i) contribute to a weighted sum."""
-    own = upload(weights.own.repeat(groups.counts), rows)
+    own = upload(weights.stacked(groups)[0].repeat(groups.counts), rows)
     if phi.kind == Kind.DOT:
         return phi.gain * (own * rows.square().sum(1)).sum()
     return (phi.gain if phi.kind == Kind.RBF else 0.0) * own.sum()
@@ -91,7 +105,7 @@ def self_total(rows: Tensor, groups: Groups, phi: Phi, weights: PairWeights) -> 
 
 def weighted_sum(batch: Batch, phi: Phi, weights: PairWeights) -> Tensor:
     """The contract's `weighted_total` for a SUM, where `phi.has_closed_sums`."""
-    own_weight, row_weight, column_weight = upload(np.stack(weights[:3]), batch.rows)
+    own_weight, row_weight, column_weight = upload(weights.stacked(batch.groups), batch.rows)
 
     def total(rows: Tensor) -> Tensor:
         own, other = class_totals(rows, batch.groups, phi, column_weight)

@@ -14,9 +14,10 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple, Protocol
 
+import numpy as np
 from torch import Tensor
 
-from simkernels.batch import Batch, Floats, Groups, Integers
+from simkernels.batch import Array, Batch, Floats, Groups, Integers, Scalar
 from simkernels.similarity import Phi
 
 
@@ -29,18 +30,35 @@ class Reduction(IntEnum):
 
 
 class PairWeights(NamedTuple):
-    """The weight of class c for a row of class a: own[a] if a == c, else row[a] * column[c]."""
+    """The weight of class c for a row of class a: own[a] if a == c, else row[a] * column[c].
 
-    own: Floats  # [K]
-    row: Floats  # [K]
-    column: Floats  # [K]
+    Each is [K], or one number for all classes.
+    """
+
+    own: Floats | float
+    row: Floats | float = 0.0
+    column: Floats | float = 1.0
     with_self: bool = True  # whether a sum over a row's own class counts the row itself
+
+    def stacked(self, groups: Groups) -> Floats:
+        """[3, K]"""
+        weights = np.empty((3, len(groups)))
+        weights[0], weights[1], weights[2] = self[:3]
+        return weights
+
+
+class Factoring(NamedTuple):
+    jitter: float
+    weight: float  # of each block's gradient
+    min_pivot: float  # a block fails if a pivot is not above this share of its diagonal entry
+    of_covariance: bool = False  # whether `closed_forms.covariance_roots` stand in for the rows
 
 
 class Gathered(NamedTuple):
     rows: Tensor  # [n, d]
     inverse_lengths: Tensor | None  # [n] if scaled to unit length; 0 for a zero row
     guard: Tensor | None  # a scalar: NaN if a row is not finite, else 1. None also means 1
+    grad: Tensor | None  # [n, d] zeros, if asked for
 
 
 class Table(NamedTuple):
@@ -67,8 +85,16 @@ class Backend(Protocol):
     def takes(self, tensor: Tensor) -> bool:
         """Whether it can run on this tensor's device."""
 
-    def gather(self, z: Tensor, order: Integers | None, unit_length: bool) -> Gathered:
-        """A copy of z[order] (all of z for None), widened from half precision to float32."""
+    def light(self, tensor: Tensor) -> Array:
+        """The same memory, in the form on which small sums and products cost least."""
+
+    def group(self, ids: Integers) -> tuple[Integers, Groups]:
+        """What `batch.group` gives."""
+
+    def gather(
+        self, z: Tensor, order: Integers | None, unit_length: bool, with_grad: bool = False
+    ) -> Gathered:
+        """z[order], widened from half precision to float32. For None it may be z itself."""
 
     def scatter(
         self, grad: Tensor, scale: Tensor, gathered: Gathered, order: Integers | None, size: int
@@ -134,22 +160,20 @@ class Backend(Protocol):
 
     def weighted_total(
         self, batch: Batch, phi: Phi, reduction: Reduction, weights: PairWeights
-    ) -> Tensor:
+    ) -> Scalar:
         """The weighted sum of the whole SUM or MAX table, with its gradient in the same pass.
 
         A SUM costs O(n d) where `phi.has_closed_sums`.
         """
 
-    def ragged_logdet(
-        self, batch: Batch, phi: Phi, jitter: Floats, weights: Floats, min_pivot: float
-    ) -> tuple[Tensor, Tensor]:
-        """logdet(phi(C, C) + jitter[c] I) for each class, [K], and which ones failed, [K] bool.
+    def ragged_logdet(self, batch: Batch, phi: Phi, how: Factoring) -> Tensor:
+        """logdet(phi(C, C) + jitter I) for each class, [K], and NaN for one that fails.
 
-        A block fails when a pivot of its factorisation is not above `min_pivot` times its
-        diagonal entry. If none fails, each adds weights[c] times its gradient to `batch.grad`.
+        Under DOT, a class with more rows than columns has the d x d block of its columns instead.
+        If none fails, each adds its weighted gradient to `batch.grad`.
         """
 
     def cholesky_logdet(
         self, matrices: Tensor, min_pivot: float, inverses: Tensor | None
-    ) -> tuple[Tensor, Tensor]:
+    ) -> Tensor:
         """The same for (A + A^T) / 2 of each matrix of [B, n, n]. Fills `inverses` if given."""

@@ -7,8 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from simkernels.backends.closed_forms import widened
 from simkernels.backends.contract import Backend, Memo, PairWeights, Reduction
-from simkernels.batch import Batch, Groups, Integers, upload
+from simkernels.batch import Batch, Groups, Integers, Scalar, upload
 from simkernels.similarity import Phi
 
 # Below these sizes memory is no concern, and more pieces would only add calls.
@@ -52,28 +53,28 @@ def padded_rows(rows: Tensor, members: Integers) -> tuple[Tensor, Tensor]:
 
 def total_by_panels(
     backend: Backend, batch: Batch, phi: Phi, reduction: Reduction, weights: PairWeights | Weigh
-) -> Tensor:
+) -> Scalar:
     """`weighted_total`, for any reduction and any weights, from a backend's `class_reduce`."""
     rows, groups = batch.rows, batch.groups
     weigh = _fixed(batch, weights) if isinstance(weights, PairWeights) else weights
-    pieces = list(panels(range(len(rows)), len(groups), rows))
-    # Small tensors that outlive each table would fragment the heap, so there is only this one.
-    totals = rows.new_empty(len(pieces))
-    for index, panel in enumerate(pieces):
+    total: Scalar = 0.0
+    for panel in panels(range(rows.shape[0]), len(groups), rows):
         memo = Memo.for_gradient(batch.grad is not None, reduction)
         table = backend.class_reduce(rows, groups, phi, reduction, panel, memo)
         upstream = weigh(table.values, panel).contiguous()
-        totals[index] = (table.values * upstream).sum()
+        part = (table.values * upstream).sum()
+        # Thousands of panels would round a running float32 sum too often.
+        total += part.item() if part.is_cpu else widened(part)
         if batch.grad is not None:
             backend.class_reduce_grad(
                 rows, groups, phi, reduction, panel, table, upstream, batch.grad, memo
             )
-    return totals.sum()
+    return total.to(rows.dtype) if isinstance(total, Tensor) else total
 
 
 def _fixed(batch: Batch, weights: PairWeights) -> Weigh:
     classes = upload(batch.groups.classes(), batch.rows)
-    own, row, column = upload(np.stack(weights[:3]), batch.rows)
+    own, row, column = upload(weights.stacked(batch.groups), batch.rows)
 
     def weigh(table: Tensor, panel: range) -> Tensor:
         here = classes[panel.start : panel.stop]

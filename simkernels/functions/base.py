@@ -5,7 +5,7 @@ from typing import ClassVar, NoReturn
 
 from torch import Tensor
 
-from simkernels.batch import Batch
+from simkernels.batch import Batch, Scalar
 from simkernels.ops.entry import through_autograd
 from simkernels.settings import Value
 from simkernels.similarity import Similarity
@@ -35,7 +35,7 @@ class SetFunction(Value, ABC):
     def per_pair(self, batch: Batch) -> Tensor:
         """I(C_a; C_b) for each pair of classes, [K, K]. Only the upper triangle is read."""
 
-    def total(self, batch: Batch, ti_weight: float, mi_weight: float = 0.0) -> Tensor:
+    def total(self, batch: Batch, ti_weight: float, mi_weight: float = 0.0) -> Scalar:
         """ti_weight * the sum of f(C_c) + mi_weight * the sum over a < b of I(C_a; C_b)."""
 
         def both(batch: Batch) -> Tensor:
@@ -48,7 +48,7 @@ class SetFunction(Value, ABC):
 
         return through_autograd(batch, both)
 
-    def correlation(self, batch: Batch) -> Tensor:
+    def correlation(self, batch: Batch) -> Scalar:
         """The sum of f(C_c), less f(V)."""
         # V comes first, so that a batch past a size limit is refused before any work.
         return self.total(batch.merged(), -1.0) + self.total(batch, 1.0)

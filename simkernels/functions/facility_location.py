@@ -9,7 +9,7 @@ from torch import Tensor
 from simkernels import checks
 from simkernels.backends.contract import PairWeights, Reduction
 from simkernels.backends.panels import Weigh
-from simkernels.batch import Batch, upload
+from simkernels.batch import Batch, Scalar, upload
 from simkernels.functions.base import SetFunction
 from simkernels.ops.by_class import reduce_blocks
 from simkernels.ops.reductions import sum_over_panels, summed_minima, weighted_total
@@ -73,7 +73,7 @@ class FacilityLocation(SetFunction):
         covered = scale * reduce_blocks(batch, phi, reduction) + shifts  # class a by class b
         return covered + covered.T
 
-    def total(self, batch: Batch, ti_weight: float, mi_weight: float = 0.0) -> Tensor:
+    def total(self, batch: Batch, ti_weight: float, mi_weight: float = 0.0) -> Scalar:
         phi, reduction, scale = self._best_match
         classes = len(batch.groups)
         weights: PairWeights | Weigh
@@ -83,9 +83,7 @@ class FacilityLocation(SetFunction):
             weights, mi_terms = _weigh_by_rank(by_rank), classes * (classes - 1) / 2
         else:
             # FLQMI sums the same maxima as TI, without each row's own class.
-            ones = np.ones(classes)
-            own, other = scale * ti_weight, scale * (ti_weight + mi_weight)
-            weights = PairWeights(own * ones, other * ones, ones)
+            weights = PairWeights(scale * ti_weight, scale * (ti_weight + mi_weight))
             mi_terms = classes - 1
         total = weighted_total(batch, phi, reduction, weights)
         if not self.similarity.shift:

@@ -2,12 +2,11 @@
 
 from typing import ClassVar
 
-import numpy as np
 from torch import Tensor
 
 from simkernels import checks
 from simkernels.backends.contract import PairWeights, Reduction
-from simkernels.batch import Batch, upload
+from simkernels.batch import Batch, Scalar, upload
 from simkernels.functions.base import SetFunction
 from simkernels.ops.by_class import sum_blocks
 from simkernels.ops.reductions import class_totals, weighted_total
@@ -36,22 +35,21 @@ class GraphCut(SetFunction):
     def per_pair(self, batch: Batch) -> Tensor:
         return sum_blocks(batch, self.similarity)
 
-    def total(self, batch: Batch, ti_weight: float, mi_weight: float = 0.0) -> Tensor:
+    def total(self, batch: Batch, ti_weight: float, mi_weight: float = 0.0) -> Scalar:
         within, between = ti_weight * (self.lam - 1), ti_weight * self.lam + mi_weight / 2
         return self._pair_total(batch, within, between)
 
-    def correlation(self, batch: Batch) -> Tensor:
+    def correlation(self, batch: Batch) -> Scalar:
         """All that f(V) leaves is the pairs that cross classes, whatever lam is."""
         return self._pair_total(batch, 0.0, 1.0)
 
-    def _pair_total(self, batch: Batch, within: float, between: float) -> Tensor:
+    def _pair_total(self, batch: Batch, within: float, between: float) -> Scalar:
         """The sum of s over ordered pairs, with one weight within classes and one between."""
-        counts = batch.groups.counts
-        ones = np.ones(len(counts))
-        weights = PairWeights(within * ones, between * ones, ones)
-        total = weighted_total(batch, self.similarity.phi, Reduction.SUM, weights)
+        total = weighted_total(
+            batch, self.similarity.phi, Reduction.SUM, PairWeights(within, between)
+        )
         if not self.similarity.shift:
             return total
-        pairs_within = int(counts @ counts)
+        pairs_within = int(batch.groups.counts @ batch.groups.counts)
         pairs_between = len(batch.rows) ** 2 - pairs_within
         return total + self.similarity.shift * (within * pairs_within + between * pairs_between)

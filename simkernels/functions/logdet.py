@@ -6,7 +6,7 @@ import numpy as np
 from torch import Tensor
 
 from simkernels import checks
-from simkernels.batch import Batch, Integers, upload
+from simkernels.batch import Batch, Integers, Scalar, upload
 from simkernels.functions.by_unions import UnionFunction
 from simkernels.ops.class_pairs import (
     PairFunction,
@@ -39,9 +39,8 @@ class LogDet(UnionFunction):
     def per_class(self, batch: Batch, name: Namer | None = None) -> Tensor:
         return class_logdets(batch, self.similarity.phi, self.jitter, name)
 
-    def class_total(self, batch: Batch, weight: float) -> Tensor:
-        ones = np.ones(len(batch.groups))
-        return logdet_total(batch, self.similarity.phi, self.jitter * ones, weight * ones)
+    def class_total(self, batch: Batch, weight: float, name: Namer | None = None) -> Scalar:
+        return logdet_total(batch, self.similarity.phi, self.jitter, weight, name)
 
     def unions(self, batch: Batch) -> PairFunction:
         if self.similarity.phi.kind != Kind.DOT or not self.jitter or not unions_are_tall(batch):

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from simkernels import checks
 from simkernels.backends.contract import Reduction
-from simkernels.batch import Batch
+from simkernels.batch import Batch, Scalar
 from simkernels.functions.base import SetFunction
 from simkernels.ops.reductions import sum_over_panels, summed_minima, weighted_total
 from simkernels.similarity import RBF, Similarity, check_similarity
@@ -53,7 +53,7 @@ class SaturatedCoverage(SetFunction):
 
         return -summed_minima(batch, self.similarity.phi, Reduction.SUM, sides)
 
-    def total(self, batch: Batch, ti_weight: float, mi_weight: float = 0.0) -> Tensor:
+    def total(self, batch: Batch, ti_weight: float, mi_weight: float = 0.0) -> Scalar:
         classes = len(batch.groups)
 
         def weigh(sums: Tensor, panel: range) -> Tensor:

@@ -2,10 +2,8 @@
 
 from typing import ClassVar
 
-from torch import Tensor
-
 from simkernels import checks
-from simkernels.batch import Batch
+from simkernels.batch import Batch, Scalar
 from simkernels.functions.base import SetFunction, check_set_function
 from simkernels.losses.base import Loss
 
@@ -29,7 +27,7 @@ class SIMLoss(Loss):
     def unit_length(self) -> bool:
         return self.f.unit_length
 
-    def evaluate(self, batch: Batch) -> Tensor:
+    def evaluate(self, batch: Batch) -> Scalar:
         if not (self.ti_weight or self.mi_weight):
-            return batch.rows.new_zeros(())
+            return 0.0
         return self.f.total(batch, self.ti_weight, self.mi_weight)

@@ -6,7 +6,7 @@ import numpy as np
 from torch import Tensor
 
 from simkernels import checks
-from simkernels.batch import Batch
+from simkernels.batch import Batch, Scalar
 from simkernels.losses.base import Loss
 from simkernels.ops.reductions import contrastive_total
 from simkernels.similarity import Kind, Phi
@@ -27,12 +27,13 @@ class SupConLoss(Loss):
         super().__init__()
         self.temperature = temperature
 
-    def evaluate(self, batch: Batch) -> Tensor:
+    def evaluate(self, batch: Batch) -> Scalar:
         counts = batch.groups.counts
         is_anchor = counts > 1
         anchors = counts @ is_anchor
         if not anchors:
-            return batch.rows.new_zeros(())
+            return 0.0
         phi, shares = Phi(Kind.DOT, 1 / self.temperature), is_anchor / anchors
         value = contrastive_total(batch, phi, shares, shares / np.minimum(1 - counts, -1))
-        return value.clamp_min_(0)  # rounding can take a loss that has converged below it
+        # Rounding can take a loss that has converged below 0.
+        return value.clamp_min_(0) if isinstance(value, Tensor) else max(value, 0.0)

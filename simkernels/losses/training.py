@@ -8,11 +8,10 @@ from typing import ClassVar
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from simkernels import checks
 from simkernels.backends.contract import PairWeights, Reduction
-from simkernels.batch import Batch, upload
+from simkernels.batch import Batch, Scalar, summed, upload
 from simkernels.losses.base import Loss
 from simkernels.ops.logdet import logdet_total
 from simkernels.ops.reductions import weighted_total
@@ -37,18 +36,18 @@ class _TrainingLoss(Loss):
         return self.normalize
 
     @abstractmethod
-    def measure(self, batch: Batch) -> Tensor: ...
+    def measure(self, batch: Batch) -> Scalar: ...
 
-    def evaluate(self, batch: Batch) -> Tensor:
+    def evaluate(self, batch: Batch) -> Scalar:
         value = self.measure(batch)
         if not self.variance_weight:
             return value
         counts = batch.groups.counts
-        shares = counts**-0.5
+        shares = 1 / np.sqrt(counts)
         # A class's squared distances sum to 2 n^2 times its variance.
-        own = shares / (counts * counts) * (0.5 * self.variance_weight / shares.sum())
-        none = np.zeros(len(counts))
-        weights = PairWeights(own, none, none)
+        weights = PairWeights(
+            shares / (counts * counts) * (0.5 * self.variance_weight / summed(shares))
+        )
         return value + weighted_total(batch, Phi(Kind.SQUARED_DISTANCE), Reduction.SUM, weights)
 
 
@@ -66,12 +65,12 @@ class GraphCutLoss(_TrainingLoss):
         super().__init__(variance_weight, normalize)
         self.tau = tau
 
-    def measure(self, batch: Batch) -> Tensor:
+    def measure(self, batch: Batch) -> Scalar:
         classes = len(batch.groups)
         if classes == 1:
-            return batch.rows.new_zeros(())
+            return 0.0
         shares = 1 / batch.groups.counts
-        weights = PairWeights(np.zeros(classes), shares / (classes * (classes - 1)), shares)
+        weights = PairWeights(0.0, shares / (classes * (classes - 1)), shares)
         return weighted_total(batch, rbf(self.tau), Reduction.SUM, weights)
 
 
@@ -89,12 +88,11 @@ class FacilityLocationLoss(_TrainingLoss):
         super().__init__(variance_weight, normalize)
         self.tau = tau
 
-    def measure(self, batch: Batch) -> Tensor:
+    def measure(self, batch: Batch) -> Scalar:
         classes = len(batch.groups)
         if classes == 1:
-            return batch.rows.new_zeros(())
-        share = np.full(classes, (len(batch.rows) * (classes - 1)) ** -0.5)
-        weights = PairWeights(np.zeros(classes), share, share)
+            return 0.0
+        weights = PairWeights(0.0, 1 / (batch.rows.shape[0] * (classes - 1)))
         return weighted_total(batch, rbf(self.tau), Reduction.MAX, weights)
 
 
@@ -118,15 +116,14 @@ class LogDetLoss(_TrainingLoss):
         self.jitter = jitter
         self.lam = lam
 
-    def measure(self, batch: Batch) -> Tensor:
+    def measure(self, batch: Batch) -> Scalar:
         counts, phi = batch.groups.counts, Phi(Kind.DOT)
         scales = upload(((self.jitter * counts) ** -0.5).repeat(counts)[:, None], batch.rows)
         grad = None if batch.grad is None else torch.zeros_like(batch.grad)
         scaled = Batch(batch.rows * scales, batch.groups, grad)
-        ones = np.ones(len(counts))
-        value = logdet_total(scaled.merged(), phi, ones[:1], ones[:1] / -len(counts))
+        value = logdet_total(scaled.merged(), phi, 1.0, -1 / len(counts))
         if self.lam:
-            value += logdet_total(scaled, phi, ones, ones * (self.lam / len(counts)))
+            value += logdet_total(scaled, phi, 1.0, self.lam / len(counts))
         if batch.grad is not None and grad is not None:
             batch.grad.addcmul_(grad, scales)
         return value

@@ -21,12 +21,17 @@ NO_SECOND_DERIVATIVE = (
 _NOTHING = contextlib.nullcontext()
 
 
+def _is_under_autocast(tensor: Tensor) -> bool:
+    return torch.is_autocast_enabled("cpu" if tensor.is_cpu else tensor.device.type)
+
+
 def full_precision(tensor: Tensor) -> contextlib.AbstractContextManager[Any]:
     """Turns autocast off, where it is on."""
-    device_type = "cpu" if tensor.is_cpu else tensor.device.type
-    if torch.is_autocast_enabled(device_type):
-        return torch.autocast(device_type, enabled=False)
-    return _NOTHING
+    return (
+        torch.autocast(tensor.device.type, enabled=False)
+        if _is_under_autocast(tensor)
+        else _NOTHING
+    )
 
 
 def differentiable(forward: Forward, *inputs: Tensor) -> Tensor:
@@ -34,27 +39,28 @@ def differentiable(forward: Forward, *inputs: Tensor) -> Tensor:
 
     There are one or two inputs.
     """
-    _refuse_transforms(inputs)
-    with full_precision(inputs[0]):
-        # Decided here, since ctx.needs_input_grad stays true under no_grad.
-        if torch.is_grad_enabled() and (inputs[0].requires_grad or inputs[-1].requires_grad):
-            result: Tensor = _WithPullback.apply(forward, *inputs)  # type: ignore[no-untyped-call]
-            return result
-        return forward(False, *inputs)[0]
-
-
-def _refuse_transforms(inputs: Sequence[Tensor]) -> None:
-    """These see only torch's own ops, so they would take a kernel's result for a constant."""
+    if _is_under_autocast(inputs[0]):
+        with full_precision(inputs[0]):
+            return differentiable(forward, *inputs)
+    # These see only torch's own ops, so they would take a kernel's result for a constant.
     if (
         torch._C._get_tracing_state()
         or torch._C._are_functorch_transforms_active()
-        or forward_ad.unpack_dual(inputs[0]).tangent is not None
-        or forward_ad.unpack_dual(inputs[-1]).tangent is not None
+        or (forward_ad._current_level >= 0 and any(map(_has_tangent, inputs)))
     ):
         raise RuntimeError(
             "simkernels does not run under torch.jit.trace, torch.func transforms or forward-mode "
             "differentiation. Use backward() or torch.autograd.grad, and torch.compile for speed."
         )
+    # Decided here, since ctx.needs_input_grad stays true under no_grad.
+    if torch.is_grad_enabled() and (inputs[0].requires_grad or inputs[-1].requires_grad):
+        result: Tensor = _WithPullback.apply(forward, *inputs)  # type: ignore[no-untyped-call]
+        return result
+    return forward(False, *inputs)[0]
+
+
+def _has_tangent(tensor: Tensor) -> bool:
+    return forward_ad.unpack_dual(tensor).tangent is not None
 
 
 class _WithPullback(torch.autograd.Function):
@@ -69,11 +75,13 @@ class _WithPullback(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         tensors = ctx.saved_tensors
         inputs, saved = tensors[: ctx.input_count], tensors[ctx.input_count :]
-        with full_precision(upstream):
-            if not torch.is_grad_enabled():
-                return None, *ctx.pullback(upstream, *saved)
-            with torch.no_grad():
-                grads = ctx.pullback(upstream, *saved)
+        wants_graph = torch.is_grad_enabled()
+        if not (wants_graph or _is_under_autocast(upstream)):
+            return None, *ctx.pullback(upstream, *saved)
+        with full_precision(upstream), torch.no_grad():
+            grads = ctx.pullback(upstream, *saved)
+        if not wants_graph:
+            return None, *grads
         tie: Callable[..., Tensor] = _FirstOrderOnly.apply
         return None, *(tie(grad, upstream, *inputs) for grad in grads)
 

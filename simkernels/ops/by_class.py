@@ -72,10 +72,13 @@ def sum_blocks(batch: Batch, similarity: Similarity) -> Tensor:
 
 def reduce_blocks(batch: Batch, phi: Phi, reduction: Reduction) -> Tensor:
     """[K, K]: entry (a, c) sums, over the rows of class a, their reduction over class c."""
-    offsets = batch.groups.offsets
+    groups, size = batch.groups, batch.rows.shape[0]
 
     def summarise(table: Tensor, panel: range) -> Tensor:
-        within = Groups.of_sizes(np.diff(offsets.clip(panel.start, panel.stop)))
-        return sum_by_class(table.T, within)
+        if len(panel) == size:
+            return sum_by_class(table.T, groups)
+        within = np.diff(groups.offsets.clip(panel.start, panel.stop))
+        return sum_by_class(table.T, Groups.of_sizes(within))
 
-    return sum_over_panels(batch, phi, reduction, summarise)
+    # With classes this small, the whole table is little larger than the result.
+    return sum_over_panels(batch, phi, reduction, summarise, at_once=size <= 4 * len(groups))

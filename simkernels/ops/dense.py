@@ -47,7 +47,7 @@ def pairwise(phi: Phi, *sides: Tensor, unit_length: bool = False) -> Tensor:
     backend = backend_for(sides[0])
 
     def pullback(upstream: Tensor, values: Tensor | None, *saved: Any) -> Any:
-        gathered = [Gathered(*saved[start : start + 3]) for start in range(0, len(saved), 3)]
+        gathered = [Gathered(*saved[start : start + 4]) for start in range(0, len(saved), 4)]
         upstream = upstream.contiguous()
         values = upstream if values is None else values
         grads = backend.pairwise_grad(*_rows(gathered), phi, values, upstream)

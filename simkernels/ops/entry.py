@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from simkernels import checks
 from simkernels.backends import backend_for
 from simkernels.backends.closed_forms import by_autograd
 from simkernels.backends.contract import Gathered
-from simkernels.batch import Batch, Groups, Integers, Labels, group_rows, upload
+from simkernels.batch import Batch, Groups, Integers, Labels, Scalar, row_labels, upload
 from simkernels.ops.autograd import differentiable, full_precision
 from simkernels.ops.compiled import as_one_op, outside_graph
 from simkernels.ops.retry import retry_in_float64
@@ -27,7 +28,7 @@ class Objective(Configured, ABC):
         """Whether it wants the rows scaled to unit length."""
 
     @abstractmethod
-    def evaluate(self, batch: Batch) -> Tensor:
+    def evaluate(self, batch: Batch) -> Scalar:
         """The value for a batch that is not empty. Adds the gradient to `batch.grad`, if set."""
 
     def run(self, embeddings: Tensor, labels: Labels | None) -> Tensor:
@@ -38,28 +39,43 @@ class Objective(Configured, ABC):
         return self.run_eagerly(embeddings, labels)
 
     def run_eagerly(self, embeddings: Tensor, labels: Labels | None) -> Tensor:
-        order, groups = group_rows(embeddings.shape, labels)
-        return retry_in_float64(lambda z: _scalar(self, z, order, groups), embeddings)
+        order, groups = _grouped(embeddings, labels)
+        return retry_in_float64(partial(_scalar, self, order, groups), embeddings)
 
 
-def _scalar(objective: Objective, embeddings: Tensor, order: Integers, groups: Groups) -> Tensor:
+def _grouped(embeddings: Tensor, labels: Labels | None) -> tuple[Integers, Groups]:
+    ids = row_labels(embeddings.shape, labels)
+    return backend_for(embeddings).group(ids)
+
+
+def _scalar(objective: Objective, order: Integers, groups: Groups, embeddings: Tensor) -> Tensor:
     shape = embeddings.shape
     backend = backend_for(embeddings)
 
-    def pullback(upstream: Tensor, grad: Tensor, *saved: Any) -> tuple[Tensor]:
+    def pullback(upstream: Tensor, *saved: Any) -> tuple[Tensor]:
         gathered = Gathered(*saved)
         scale = guarded(upstream, gathered.guard)
-        z_grad = backend.scatter(grad, scale, gathered, order, shape[:-1].numel())
-        return (z_grad if len(shape) == 2 else z_grad.view(shape),)
+        if len(shape) == 2:
+            return (backend.scatter(saved[-1], scale, gathered, order, shape[0]),)
+        return (
+            backend.scatter(saved[-1], scale, gathered, order, shape[0] * shape[1]).view(shape),
+        )
 
     def forward(wants_grad: bool, z: Tensor) -> Any:
-        gathered = backend.gather(_flat(z), order, objective.unit_length)
-        rows = gathered.rows
-        batch = Batch(rows, groups, torch.zeros_like(rows) if wants_grad else None)
-        value = objective.evaluate(batch) if len(order) else rows.new_zeros(())
-        return guarded(value, gathered.guard), pullback, (batch.grad, *gathered)
+        gathered = backend.gather(_flat(z), order, objective.unit_length, wants_grad)
+        value = (
+            objective.evaluate(Batch(gathered.rows, groups, gathered.grad)) if len(order) else 0.0
+        )
+        if not isinstance(value, Tensor):
+            value = _as_tensor(value, gathered.rows)
+        return guarded(value, gathered.guard), pullback, gathered
 
     return differentiable(forward, embeddings)
+
+
+def _as_tensor(value: float, like: Tensor) -> Tensor:
+    # new_full is the quicker and needs no copy to a GPU, but refuses to overflow to infinity.
+    return like.new_full((), value) if abs(value) < 1e38 else like.new_tensor(value)
 
 
 def through_autograd(batch: Batch, total: Callable[[Batch], Tensor]) -> Tensor:
@@ -81,7 +97,7 @@ def on_batch(
     With `per_row`, the result's rows go back to the embeddings' order, one view after another.
     """
     shape = checks.embeddings(embeddings).shape
-    order, groups = group_rows(shape, labels)
+    order, groups = _grouped(embeddings, labels)
 
     def run(z: Tensor) -> Tensor:
         rows, guard = gather(_flat(z), order, unit_length)

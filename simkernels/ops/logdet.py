@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -9,9 +10,8 @@ import torch
 from torch import Tensor
 
 from simkernels.backends import backend_for
-from simkernels.backends.contract import Backend
-from simkernels.backends.panels import padded_rows, size_buckets
-from simkernels.batch import IGNORED_LABEL, Batch, Floats, Groups, Integers, upload
+from simkernels.backends.contract import Factoring
+from simkernels.batch import IGNORED_LABEL, Batch, Groups, Scalar, summed, upload
 from simkernels.ops.autograd import differentiable
 from simkernels.ops.retry import NeedsFloat64, known_to_fail
 from simkernels.similarity import Kind, Phi, Similarity, check_similarity
@@ -41,14 +41,13 @@ def check_positive_definite(name: str, value: object) -> Similarity:
 
 
 def class_logdets(
-    batch: Batch, phi: Phi, jitter: float, name: Namer | None = None, *, of_columns: bool = False
+    batch: Batch, phi: Phi, jitter: float, name: Namer | None = None, *, of_covariance: bool = False
 ) -> Tensor:
     """logdet(phi(C, C) + jitter I) for each class, [K]. Differentiable.
 
-    With `of_columns`, the block is the d x d matrix of dot products of the class's columns.
+    With `of_covariance`, phi is the dot product and the block is the class's d x d covariance.
     """
     groups = batch.groups
-    ones = np.ones(len(groups))
 
     def pullback(upstream: Tensor, grad: Tensor) -> tuple[Tensor]:
         return (grad * upstream.index_select(0, upload(groups.classes(), grad))[:, None],)
@@ -56,35 +55,39 @@ def class_logdets(
     def forward(wants_grad: bool, rows: Tensor) -> Any:
         # A row belongs to one block, so one buffer holds every block's gradient.
         grad = torch.zeros_like(rows) if wants_grad else None
-        logdets = _logdets(Batch(rows, groups, grad), phi, jitter * ones, ones, name, of_columns)
+        logdets, _ = _logdets(Batch(rows, groups, grad), phi, jitter, 1.0, name, of_covariance)
         return logdets, pullback, (grad,)
 
     return differentiable(forward, batch.rows)
 
 
 def logdet_total(
-    batch: Batch, phi: Phi, jitter: Floats, weights: Floats, *, of_columns: bool = False
-) -> Tensor:
-    """The sum over classes of weights[c] * logdet(phi(C, C) + jitter[c] I), as a term."""
-    logdets = _logdets(batch, phi, jitter, weights, None, of_columns)
-    return logdets.dot(upload(weights, logdets))
+    batch: Batch,
+    phi: Phi,
+    jitter: float,
+    weight: float,
+    name: Namer | None = None,
+    *,
+    of_covariance: bool = False,
+) -> Scalar:
+    """weight * the sum of `class_logdets`, as a term."""
+    return weight * _logdets(batch, phi, jitter, weight, name, of_covariance)[1]
 
 
 def stack_logdets(matrices: Tensor, complaint: Namer) -> Tensor:
     """The log-determinants of [B, n, n]. Differentiable. `complaint` words the error for one."""
 
     def pullback(upstream: Tensor, inverses: Tensor) -> tuple[Tensor]:
-        return (inverses * upstream[:, None, None],)
+        return (inverses * upstream.reshape(-1, 1, 1),)
 
     def forward(wants_grad: bool, stack: Tensor) -> Any:
-        stack = stack.to(torch.promote_types(stack.dtype, torch.float32)).contiguous()
-        inverses = torch.empty_like(stack) if wants_grad else None
-        logdets, failed = backend_for(stack).cholesky_logdet(
-            stack, min_pivot(stack.dtype, stack.shape[1]), inverses
-        )
-        if known_to_fail(failed):
+        stack = (stack if stack.dtype.itemsize > 2 else stack.float()).contiguous()
+        backend, inverses = backend_for(stack), torch.empty_like(stack) if wants_grad else None
+        logdets = backend.cholesky_logdet(stack, min_pivot(stack.dtype, stack.shape[1]), inverses)
+        total = summed(backend.light(logdets))
+        if known_to_fail(total != total):
+            failed = logdets.isnan()
             _raise_for(failed & stack.isfinite().all(dim=(1, 2)), stack.dtype, complaint)
-            logdets[failed] = torch.nan
             if inverses is not None:
                 inverses[failed] = torch.nan
         return logdets, pullback, (inverses,)
@@ -109,90 +112,33 @@ def _raise_for(failed: Tensor, dtype: torch.dtype, complaint: Namer) -> None:
 
 
 def _logdets(
-    batch: Batch, phi: Phi, jitter: Floats, weights: Floats, name: Namer | None, of_columns: bool
-) -> Tensor:
-    rows, counts = batch.rows, batch.groups.counts
-    name = name or (lambda block: class_name(batch.groups, block))
-    _refuse_large_blocks(batch, phi, name)
-    logdets, failed = _factor(backend_for(rows), batch, phi, jitter, weights)
-    if phi.kind == Kind.DOT:
+    batch: Batch, phi: Phi, jitter: float, weight: float, name: Namer | None, of_covariance: bool
+) -> tuple[Tensor, Scalar]:
+    """The log-determinants and their sum."""
+    rows, groups, backend = batch.rows, batch.groups, backend_for(batch.rows)
+    width, largest = rows.shape[1], groups.largest
+    side = min(largest, width) if phi.kind == Kind.DOT else largest
+    name = name or partial(class_name, groups)
+    if side > MAX_BLOCK_ROWS:
+        raise ValueError(
+            f"LogDet factors blocks of at most {MAX_BLOCK_ROWS:,} rows, but "
+            f"{name(int(groups.counts.argmax()))} has {largest:,}. With sk.Cosine() or sk.Dot() on "
+            "fewer columns than that, it factors a d x d matrix instead, for any number of rows."
+        )
+    how = Factoring(jitter, weight, min_pivot(rows.dtype, side), of_covariance)
+    logdets = backend.ragged_logdet(batch, phi, how)
+    values = backend.light(logdets)
+    if jitter != 1 and (of_covariance or side < largest):
         # The larger side of a Gram matrix has the same eigenvalues, and zeros for the rest.
-        zeros = (rows.shape[1] - counts if of_columns else counts - rows.shape[1]).clip(0)
-        if zeros.any():
-            logdets += upload(zeros * np.log(np.where(jitter > 0, jitter, 1)), rows)
-            if not jitter.all():
-                failed |= upload((zeros > 0) & (jitter == 0), rows)
+        zeros = np.maximum(width - groups.counts if of_covariance else groups.counts - width, 0)
+        values += upload(zeros * math.log(jitter) if jitter else np.where(zeros, np.nan, 0), values)
+    total = summed(values)
     # Rows that are not finite need no error, since the caller's guard makes the result NaN.
-    if known_to_fail(failed) and rows.isfinite().all():
-        _raise_for(failed, rows.dtype, lambda block: singular(name(block), jitter[block]))
-    return logdets
+    if known_to_fail(total != total) and rows.isfinite().all():
+        _raise_for(logdets.isnan(), rows.dtype, lambda block: singular(name(block), jitter))
+    return logdets, total
 
 
 def class_name(groups: Groups, index: int) -> str:
     label = groups.labels[index]
     return "the whole batch" if label == IGNORED_LABEL else f"class {label}"
-
-
-def _refuse_large_blocks(batch: Batch, phi: Phi, name: Namer) -> None:
-    size, width = batch.rows.shape
-    if size <= MAX_BLOCK_ROWS or (phi.kind == Kind.DOT and width <= MAX_BLOCK_ROWS):
-        return
-    largest = int(batch.groups.counts.argmax())
-    if batch.groups.counts[largest] > MAX_BLOCK_ROWS:
-        raise ValueError(
-            f"LogDet factors blocks of at most {MAX_BLOCK_ROWS:,} rows, but {name(largest)} has "
-            f"{batch.groups.counts[largest]:,}. With sk.Cosine() or sk.Dot() on fewer columns "
-            "than that, it factors a d x d matrix instead, for any number of rows."
-        )
-
-
-def _factor(
-    backend: Backend, batch: Batch, phi: Phi, jitter: Floats, weights: Floats
-) -> tuple[Tensor, Tensor]:
-    """The backend's `ragged_logdet`, with each Gram matrix taken on its smaller side."""
-    rows, groups, grad = batch.rows, batch.groups, batch.grad
-    width, largest = rows.shape[1], int(groups.counts.max(initial=0))
-    if phi.kind != Kind.DOT or largest <= width:
-        return backend.ragged_logdet(batch, phi, jitter, weights, min_pivot(rows.dtype, largest))
-    if len(groups) == 1:
-        return _factor_tall(backend, rows[None], grad, jitter, weights)
-    logdets = rows.new_empty(len(groups))
-    failed = torch.empty_like(logdets, dtype=torch.bool)
-
-    def solve(classes: Integers, index: Tensor, part: Tensor) -> None:
-        part_grad = None if grad is None else grad.new_zeros(len(index), width)
-        problem, here = (jitter[classes], weights[classes]), upload(classes, rows)
-        if part.dim() == 2:
-            short = Batch(part, Groups.of_sizes(groups.counts[classes]), part_grad)
-            logdets[here], failed[here] = _factor(backend, short, phi, *problem)
-        else:
-            logdets[here], failed[here] = _factor_tall(backend, part, part_grad, *problem)
-        if grad is not None and part_grad is not None:
-            grad.index_add_(0, index, part_grad)
-
-    is_tall = groups.counts > width
-    if len(short_classes := np.flatnonzero(~is_tall)):
-        index = upload(groups.members(short_classes), rows)
-        solve(short_classes, index, rows.index_select(0, index))
-    for bucket, members in size_buckets(groups, np.flatnonzero(is_tall)):
-        # Zero rows change nothing in Z^T Z, and get no gradient.
-        solve(bucket, *padded_rows(rows, members))
-    return logdets, failed
-
-
-def _factor_tall(
-    backend: Backend,
-    padded: Tensor,  # [B, longest, d]
-    grad: Tensor | None,  # [B * longest, d]
-    jitter: Floats,
-    weights: Floats,
-) -> tuple[Tensor, Tensor]:
-    """logdet(Z^T Z + jitter I) for each block Z. These products are few and large, so torch's."""
-    products = padded.mT @ padded
-    jitter_and_weights = upload(np.array([jitter, 2 * weights])[..., None], padded)
-    products.diagonal(dim1=1, dim2=2).add_(jitter_and_weights[0])
-    inverses = None if grad is None else torch.empty_like(products)
-    result = backend.cholesky_logdet(products, min_pivot(padded.dtype, padded.shape[2]), inverses)
-    if grad is not None and inverses is not None:
-        grad.view_as(padded).baddbmm_(padded, inverses.mul_(jitter_and_weights[1, ..., None]))
-    return result

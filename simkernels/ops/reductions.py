@@ -14,14 +14,14 @@ from torch import Tensor
 from simkernels.backends import backend_for, closed_forms
 from simkernels.backends.contract import Memo, PairWeights, Reduction, Table
 from simkernels.backends.panels import Weigh, panels, total_by_panels
-from simkernels.batch import Batch, Floats, upload
+from simkernels.batch import Array, Batch, Floats, Scalar, summed, upload
 from simkernels.ops.autograd import differentiable
 from simkernels.similarity import Kind, Phi
 
 
 def weighted_total(
     batch: Batch, phi: Phi, reduction: Reduction, weights: PairWeights | Weigh
-) -> Tensor:
+) -> Scalar:
     """The sum over rows i and classes c of weight(i, c) * reduce(phi(i, j) for j in c)."""
     backend = backend_for(batch.rows)
     if reduction == Reduction.LOGSUMEXP or not isinstance(weights, PairWeights):
@@ -33,9 +33,9 @@ def row_total(
     batch: Batch,
     phi: Phi,
     reduction: Reduction,
-    summarise: Callable[[Tensor], tuple[Tensor, Tensor]],
+    summarise: Callable[[Array], tuple[Scalar, Array]],
     memo: Memo | None = None,
-) -> Tensor:
+) -> Scalar:
     """A scalar of `row_reduce`. summarise(values [2, n]) gives it, and its slope in each value."""
     rows, groups, grad = batch.rows, batch.groups, batch.grad
     if phi.kind == Kind.DOT and reduction == Reduction.SUM:
@@ -43,18 +43,20 @@ def row_total(
         def total_of(leaf: Tensor) -> Tensor:
             values = phi.gain * closed_forms.row_dots(leaf, groups)
             total, slopes = summarise(values.detach())
-            return total + ((values - values.detach()) * slopes).sum()
+            return total + ((values - values.detach()) * torch.as_tensor(slopes)).sum()
 
         return closed_forms.by_autograd(total_of, rows, grad)
     backend, memo = backend_for(rows), memo or Memo.for_gradient(grad is not None, reduction)
     values = backend.row_reduce(rows, groups, phi, reduction, memo)
-    total, slopes = summarise(values)
+    with np.errstate(all="ignore"):  # as torch does
+        total, slopes = summarise(backend.light(values))
     if grad is not None:
-        backend.row_reduce_grad(rows, groups, phi, reduction, values, slopes, grad, memo)
+        upstream = slopes if isinstance(slopes, Tensor) else torch.from_numpy(slopes)
+        backend.row_reduce_grad(rows, groups, phi, reduction, values, upstream, grad, memo)
     return total
 
 
-def contrastive_total(batch: Batch, phi: Phi, weights: Floats, rest_weights: Floats) -> Tensor:
+def contrastive_total(batch: Batch, phi: Phi, weights: Floats, rest_weights: Floats) -> Scalar:
     """The sum over rows i, in class c, of weights[c] * logsumexp(phi(i, j) for j != i), plus
     rest_weights[c] * the sum of phi(i, j) over the rest of c. It needs two rows.
     """
@@ -64,26 +66,28 @@ def contrastive_total(batch: Batch, phi: Phi, weights: Floats, rest_weights: Flo
     # With all rows as one class, the rest of a row's class is every other row.
     values = backend.row_reduce(rows, batch.merged().groups, phi, reduction, memo)
     upstream = upload(np.array([weights, weights, rest_weights]).repeat(groups.counts, 1), rows)
-    whole = values[0]
+    logsumexps = backend.light(values)
     if grad is not None:
-        values[1] = whole
+        logsumexps[1] = logsumexps[0]
         backend.row_reduce_grad(rows, groups, phi, reduction, values, upstream, grad, memo)
-    none = np.zeros(len(groups))
-    rest = PairWeights(rest_weights, none, none, with_self=False)
-    return whole.dot(upstream[0]) + backend.weighted_total(
-        Batch(rows, groups), phi, Reduction.SUM, rest
-    )
+    rest = PairWeights(rest_weights, with_self=False)
+    with np.errstate(all="ignore"):
+        spread = summed(logsumexps[0] * backend.light(upstream)[0])
+    return spread + backend.weighted_total(Batch(rows, groups), phi, Reduction.SUM, rest)
 
 
-def farthest_pair(batch: Batch, memo: Memo) -> tuple[Tensor, Tensor]:
-    """The largest distance between two rows, and those rows' places, [2]. Not differentiable."""
+def farthest_pair(batch: Batch, memo: Memo) -> tuple[float, int, int]:
+    """The largest distance between two rows, and those rows' places. It waits for the device."""
     rows, whole = batch.rows, batch.merged().groups
     reach, winners = backend_for(rows).class_reduce(
         rows, whole, Phi(Kind.DISTANCE), Reduction.MAX, range(len(rows)), memo
     )
     assert winners is not None
-    largest, first = reach.max(1)
-    return largest, torch.cat([first, winners[0].index_select(0, first)])
+    if reach.is_cuda:  # both in one wait
+        reach, winners = torch.stack([reach.double(), winners.double()]).cpu()
+    distances, places = reach.numpy(force=True)[0], winners.numpy(force=True)[0]
+    first = int(distances.argmax())
+    return float(distances[first]), first, int(places[first])
 
 
 def row_reduce(batch: Batch, phi: Phi, reduction: Reduction) -> Tensor:
@@ -138,6 +142,7 @@ def sum_over_panels(
     reduction: Reduction,
     summarise: Callable[[Tensor, range], Tensor],
     entries_per_row: int = 0,
+    at_once: bool = False,
 ) -> Tensor:
     """The sum of summarise(table [K, R], panel) over panels of rows. Holds one table at a time.
 
@@ -145,7 +150,7 @@ def sum_over_panels(
     """
     backend, groups, everything = backend_for(batch.rows), batch.groups, range(len(batch.rows))
     pieces = list(panels(everything, max(len(groups), entries_per_row), batch.rows))
-    if len(pieces) <= 1:
+    if at_once or len(pieces) <= 1:
         return summarise(class_reduce(batch, phi, reduction), everything)
 
     def pullback(upstream: Tensor, rows: Tensor) -> tuple[Tensor]:

@@ -7,6 +7,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from simkernels.batch import Array
+
 
 class NeedsFloat64(Exception):
     """Raised where float32 would be inaccurate. The call then starts again in float64."""
@@ -15,11 +17,13 @@ class NeedsFloat64(Exception):
 _unread: ContextVar[list[Tensor] | None] = ContextVar("simkernels_unread", default=None)
 
 
-def known_to_fail(failed: Tensor) -> bool:
+def known_to_fail(failed: Array | bool) -> bool:
     """Whether any flag is set. Under `waiting_once` the answer is no, and they are read later."""
+    if not isinstance(failed, Tensor):
+        return failed if isinstance(failed, bool) else bool(failed.any())
     unread = _unread.get()
     if unread is None:
-        return bool(failed.numpy(force=True).any())
+        return bool(failed.any())
     unread.append(failed.any())
     return False
 

@@ -64,6 +64,10 @@ def phi_of(phi):
     return phi.kind, float(phi.gain), float(phi.decay)
 
 
+def per_class(weights):
+    return (None, weights) if isinstance(weights, float) else (weights, 0.0)
+
+
 def problem(z, grad, offsets, phi):
     return *rows(z, grad), offsets, len(offsets) - 1, *phi_of(phi)
 
@@ -78,8 +82,8 @@ class Bindings:
     def call(self, kernel, *fields):
         return self.server.call(kernel, self.dtype, *fields)
 
-    def gather(self, z, order, out, inverse_lengths):
-        return self.call("gather", z, order, out, inverse_lengths, *out.shape)
+    def gather(self, z, order, out, inverse_lengths, zeros):
+        return self.call("gather", z, order, out, inverse_lengths, *out.shape, zeros)
 
     def scatter(self, grad, scale, order, z, inverse_lengths, out):
         scale = scale.numpy().tobytes()
@@ -110,18 +114,16 @@ class Bindings:
         fields = *problem(z, grad, offsets, phi), reduction, *memo
         self.call("class_reduce_grad", *fields, *table, upstream)
 
-    def weighted_total(self, z, offsets, phi, reduction, own, row, column, with_self, grad, total):
+    def weighted_total(self, z, offsets, phi, reduction, own, row, column, with_self, grad):
         kernel = "sum_total" if reduction == Reduction.SUM else "max_total"
-        result = self.call(kernel, *problem(z, grad, offsets, phi), own, row, column, with_self)
-        total.copy_(torch.tensor(result, dtype=torch.float64))
+        weights = *per_class(own), *per_class(row), *per_class(column), with_self
+        return self.call(kernel, *problem(z, grad, offsets, phi), *weights)
 
-    def ragged_logdet(self, z, offsets, phi, jitter, weights, min_pivot, logdets, failed, grad):
-        fields = *problem(z, grad, offsets, phi), jitter, weights
-        self.call("ragged_logdet", *fields, min_pivot, logdets, failed)
+    def ragged_logdet(self, z, offsets, phi, how, logdets, grad):
+        self.call("ragged_logdet", *problem(z, grad, offsets, phi), *how, logdets)
 
-    def cholesky_logdet(self, matrices, min_pivot, logdets, failed, inverses):
-        fields = matrices, *matrices.shape[:2], inverses
-        self.call("cholesky_logdet", *fields, min_pivot, logdets, failed)
+    def cholesky_logdet(self, matrices, min_pivot, logdets, inverses):
+        self.call("cholesky_logdet", matrices, *matrices.shape[:2], min_pivot, logdets, inverses)
 
 
 @pytest.fixture(scope="module", autouse=True)

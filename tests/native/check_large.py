@@ -1,6 +1,7 @@
 """The paths that only thousands of rows reach, for `make sanitize`."""
 
 import numpy as np
+import pytest
 import torch
 from accuracy import assert_close
 from batches import randn
@@ -21,5 +22,5 @@ def test_a_maximum_over_several_chapters_and_plans_matches_the_reference(set_thr
     want_total = reference.weighted_total(want, *problem, weights)
     set_threads(3)
     with cpu.use_instruction_set("baseline"):
-        assert_close(cpu.weighted_total(got, *problem, weights), want_total, 1e-10)
+        assert cpu.weighted_total(got, *problem, weights) == pytest.approx(want_total, rel=1e-10)
     assert_close(got.grad, want.grad, 1e-10, what="gradient")

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from simkernels import checks
 from simkernels.analysis.report.labels import Label, plain
-from simkernels.batch import IGNORED_LABEL, Batch, Integers, group_rows
+from simkernels.batch import IGNORED_LABEL, Batch, Integers, group, row_labels
 from simkernels.files.names import natural
 
 MAX_CLASSES = 2_000  # the result holds three K x K matrices
@@ -24,7 +24,7 @@ def labelled_batch(embeddings: Any, labels: Any, normalize: bool) -> tuple[Batch
             f"embeddings is {list(z.shape)} but there are {len(codes)} labels. Each sample must "
             "be a row: transpose the embeddings."
         )
-    order, groups = group_rows(z.shape, codes)
+    order, groups = group(row_labels(z.shape, codes))
     _check_sizes(groups.counts, z.shape[-1])
     rows = z.flatten(0, -2)[torch.from_numpy(order)].double()
     bad = order[~rows.isfinite().all(dim=1).numpy()]

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from simkernels.backends.contract import Gathered, Memo, PairWeights, Reduction, Table
-from simkernels.batch import Batch, Floats, Groups, Integers
+from simkernels.backends.contract import Factoring, Gathered, Memo, PairWeights, Reduction, Table
+from simkernels.batch import IGNORED_LABEL, Array, Batch, Groups, Integers
 from simkernels.similarity import Phi
 
 try:
@@ -45,15 +45,30 @@ def takes(tensor: Tensor) -> bool:
     return tensor.is_cpu
 
 
-def gather(z: Tensor, order: Integers | None, unit_length: bool) -> Gathered:
+def light(tensor: Tensor) -> Array:
+    """Between two kernels, a NumPy call on a small array takes a third of the time of torch's."""
+    return tensor.numpy()
+
+
+def group(ids: Integers) -> tuple[Integers, Groups]:
+    order, labels, counts, offsets = _kernels.group(ids, IGNORED_LABEL)
+    return order, Groups(labels, counts, offsets)
+
+
+def gather(
+    z: Tensor, order: Integers | None, unit_length: bool, with_grad: bool = False
+) -> Gathered:
     if z.dtype not in _KERNELS:
         z = z.float()
     z = (z.resolve_neg() if z.is_neg() else z).contiguous()
     size, width = z.shape
-    rows = z.new_empty(size if order is None else len(order), width)
-    inverse_lengths = z.new_empty(rows.shape[0]) if unit_length else None
-    finite = _KERNELS[z.dtype].gather(z, order, rows, inverse_lengths)
-    return Gathered(rows, inverse_lengths, None if finite else z.new_full((), math.nan))
+    if order is not None:
+        size = len(order)
+    rows = z.new_empty(size, width) if unit_length or order is not None else z
+    inverse_lengths = z.new_empty(size) if unit_length else None
+    grad = z.new_empty(size, width) if with_grad else None
+    finite = _KERNELS[z.dtype].gather(z, order, rows, inverse_lengths, grad)
+    return Gathered(rows, inverse_lengths, None if finite else z.new_full((), math.nan), grad)
 
 
 def scatter(
@@ -61,8 +76,7 @@ def scatter(
 ) -> Tensor:
     kept, width = grad.shape
     out = grad.new_empty(size, width) if kept == size else grad.new_zeros(size, width)
-    rows, inverse_lengths, _ = gathered
-    _KERNELS[grad.dtype].scatter(grad, scale, order, rows, inverse_lengths, out)
+    _KERNELS[grad.dtype].scatter(grad, scale, order, gathered.rows, gathered.inverse_lengths, out)
     return out
 
 
@@ -153,33 +167,22 @@ def class_reduce_grad(
     )
 
 
-def weighted_total(batch: Batch, phi: Phi, reduction: Reduction, weights: PairWeights) -> Tensor:
+def weighted_total(batch: Batch, phi: Phi, reduction: Reduction, weights: PairWeights) -> float:
     rows = batch.rows
-    total = rows.new_empty(())
-    _KERNELS[rows.dtype].weighted_total(
-        rows, batch.groups.offsets, phi, reduction, *weights, batch.grad, total
+    total: float = _KERNELS[rows.dtype].weighted_total(
+        rows, batch.groups.offsets, phi, reduction, *weights, batch.grad
     )
     return total
 
 
-def ragged_logdet(
-    batch: Batch, phi: Phi, jitter: Floats, weights: Floats, min_pivot: float
-) -> tuple[Tensor, Tensor]:
-    rows = batch.rows
-    results = _factor_results(rows, len(jitter))
-    _KERNELS[rows.dtype].ragged_logdet(
-        rows, batch.groups.offsets, phi, jitter, weights, min_pivot, *results, batch.grad
-    )
-    return results
+def ragged_logdet(batch: Batch, phi: Phi, how: Factoring) -> Tensor:
+    rows, groups = batch.rows, batch.groups
+    logdets = rows.new_empty(len(groups.counts))
+    _KERNELS[rows.dtype].ragged_logdet(rows, groups.offsets, phi, how, logdets, batch.grad)
+    return logdets
 
 
-def cholesky_logdet(
-    matrices: Tensor, min_pivot: float, inverses: Tensor | None
-) -> tuple[Tensor, Tensor]:
-    results = _factor_results(matrices, matrices.shape[0])
-    _KERNELS[matrices.dtype].cholesky_logdet(matrices, min_pivot, *results, inverses)
-    return results
-
-
-def _factor_results(like: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    return like.new_empty(count), like.new_empty(count, dtype=torch.bool)
+def cholesky_logdet(matrices: Tensor, min_pivot: float, inverses: Tensor | None) -> Tensor:
+    logdets = matrices.new_empty(matrices.shape[0])
+    _KERNELS[matrices.dtype].cholesky_logdet(matrices, min_pivot, logdets, inverses)
+    return logdets

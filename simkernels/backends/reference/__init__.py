@@ -11,13 +11,16 @@ from simkernels.backends.reference.reductions import (
     row_reduce_grad,
     weighted_total,
 )
-from simkernels.backends.reference.rows import gather, scatter
+from simkernels.backends.reference.rows import gather, light, scatter
+from simkernels.batch import group
 
 __all__ = [
     "cholesky_logdet",
     "class_reduce",
     "class_reduce_grad",
     "gather",
+    "group",
+    "light",
     "pairwise",
     "pairwise_grad",
     "ragged_logdet",

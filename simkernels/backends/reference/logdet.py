@@ -5,15 +5,15 @@ import torch
 from torch import Tensor
 
 from simkernels.backends.closed_forms import inner_graph
+from simkernels.backends.contract import Factoring
 from simkernels.backends.panels import size_buckets
 from simkernels.backends.reference.pairs import phi_values
-from simkernels.batch import Batch, Floats, upload
+from simkernels.backends.smaller_side import SmallerSide
+from simkernels.batch import Batch, upload
 from simkernels.similarity import Phi
 
 
-def cholesky_logdet(
-    matrices: Tensor, min_pivot: float, inverses: Tensor | None
-) -> tuple[Tensor, Tensor]:
+def cholesky_logdet(matrices: Tensor, min_pivot: float, inverses: Tensor | None) -> Tensor:
     factors, info = torch.linalg.cholesky_ex(matrices / 2 + matrices.mT / 2)
     roots = factors.diagonal(dim1=1, dim2=2)
     sound = roots.square() > min_pivot * matrices.diagonal(dim1=1, dim2=2)
@@ -22,32 +22,30 @@ def cholesky_logdet(
         eye = torch.eye(matrices.shape[1], dtype=matrices.dtype, device=matrices.device)
         halves = torch.linalg.solve_triangular(factors, eye, upper=False)
         torch.matmul(halves.mT, halves, out=inverses)
-    return 2 * roots.log().sum(1), (info != 0) | ~sound.all(1)
+    return torch.where((info == 0) & sound.all(1), 2 * roots.log().sum(1), torch.nan)
 
 
-def ragged_logdet(
-    batch: Batch, phi: Phi, jitter: Floats, weights: Floats, min_pivot: float
-) -> tuple[Tensor, Tensor]:
+def _by_rows(batch: Batch, phi: Phi, how: Factoring) -> Tensor:
     rows, groups, grad = batch.rows, batch.groups, batch.grad
     logdets = rows.new_empty(len(groups))
-    failed = torch.empty_like(logdets, dtype=torch.bool)
     for bucket, members in size_buckets(groups, np.arange(len(groups))):
         real = upload(members >= 0, rows)
         # Padding repeats a row of the class, so that it does not move the class's centre far.
         index = upload(np.where(members >= 0, members, members[:, :1]), rows)
         eye = torch.eye(real.shape[1], dtype=torch.bool, device=rows.device)
         padding = ~(real[:, :, None] & real[:, None, :])
-        diagonal = upload(np.where(members >= 0, jitter[bucket, None], 1.0), rows)
+        diagonal = upload(np.where(members >= 0, how.jitter, 1.0), rows)
         padded = rows[index].requires_grad_(grad is not None)
         with inner_graph():
             blocks = phi_values(padded, padded, phi, eye | padding).masked_fill(padding, 0)
         inverses = None if grad is None else torch.empty_like(blocks)
-        here = upload(bucket, rows)
-        logdets[here], failed[here] = cholesky_logdet(
-            blocks.detach() + diagonal.diag_embed(), min_pivot, inverses
+        logdets[upload(bucket, rows)] = cholesky_logdet(
+            blocks.detach() + diagonal.diag_embed(), how.min_pivot, inverses
         )
         if grad is not None and inverses is not None:
-            upstream = inverses * upload(weights[bucket], rows)[:, None, None]
-            (block_grad,) = torch.autograd.grad(blocks, padded, upstream)
+            (block_grad,) = torch.autograd.grad(blocks, padded, inverses * how.weight)
             grad.index_add_(0, index.flatten(), block_grad.flatten(0, 1))
-    return logdets, failed
+    return logdets
+
+
+ragged_logdet = SmallerSide(_by_rows, cholesky_logdet).ragged_logdet

@@ -9,7 +9,7 @@ from simkernels.backends import closed_forms, reference
 from simkernels.backends.contract import Memo, PairWeights, Reduction, Table
 from simkernels.backends.panels import panels, total_by_panels
 from simkernels.backends.reference.pairs import is_self, panel_values
-from simkernels.batch import Batch, Groups, upload
+from simkernels.batch import Batch, Groups, Scalar, upload
 from simkernels.similarity import Phi
 
 
@@ -130,7 +130,7 @@ def class_reduce_grad(
     _add_gradient(rows, phi, panel, weigh, grad)
 
 
-def weighted_total(batch: Batch, phi: Phi, reduction: Reduction, weights: PairWeights) -> Tensor:
+def weighted_total(batch: Batch, phi: Phi, reduction: Reduction, weights: PairWeights) -> Scalar:
     if reduction == Reduction.SUM and phi.has_closed_sums:
         return closed_forms.weighted_sum(batch, phi, weights)
     total = total_by_panels(reference, batch, phi, reduction, weights)

@@ -1,5 +1,6 @@
 """The contract on Triton kernels, for CUDA tensors. docs/gpu.md describes how they work."""
 
+from simkernels.backends.reference import group, light
 from simkernels.backends.triton.by_class import class_reduce, class_reduce_grad
 from simkernels.backends.triton.by_row import row_reduce, row_reduce_grad
 from simkernels.backends.triton.cholesky import cholesky_logdet
@@ -14,6 +15,8 @@ __all__ = [
     "class_reduce",
     "class_reduce_grad",
     "gather",
+    "group",
+    "light",
     "pairwise",
     "pairwise_grad",
     "ragged_logdet",

@@ -18,7 +18,7 @@ def largest_in_registers(like: Tensor) -> int:
 @triton.jit
 def _invert(
     matrix: tl.tensor, side: tl.tensor, min_pivot: tl.tensor, TILE: tl.constexpr
-) -> tl.tuple:
+) -> tl.tensor:
     """Gauss-Jordan elimination in place. Its pivots are the squares of Cholesky's diagonal."""
     index = tl.arange(0, TILE)
     i, j = index[:, None], index[None, :]
@@ -36,7 +36,7 @@ def _invert(
     size = tl.load(side, volatile=True).to(tl.int32)
     tl.store(matrix + i * size + j, a, (i < size) & (j < size))
     sound = (pivots > min_pivot * diagonal) & (pivots > 0)
-    return tl.sum(tl.log(pivots), 0), tl.max(tl.where(sound, 0, 1), 0)
+    return tl.sum(tl.where(sound, tl.log(pivots), float("nan")), 0)
 
 
 @kernel
@@ -45,7 +45,6 @@ def _factor(
     starts: tl.tensor,  # [K]
     sizes: tl.tensor,  # [K]
     logdets: tl.tensor,  # [K]
-    failed: tl.tensor,  # [K]
     min_pivot: tl.float64,
     LARGEST: tl.constexpr,
 ) -> None:
@@ -55,20 +54,19 @@ def _factor(
     # The tile is chosen here and not on the host, so that new class sizes compile nothing.
     if size <= LARGEST:
         if size <= LARGEST // 4:
-            logdet, failure = _invert(matrix, sizes + c, share, LARGEST // 4)
+            logdet = _invert(matrix, sizes + c, share, LARGEST // 4)
         elif size <= LARGEST // 2:
-            logdet, failure = _invert(matrix, sizes + c, share, LARGEST // 2)
+            logdet = _invert(matrix, sizes + c, share, LARGEST // 2)
         else:
-            logdet, failure = _invert(matrix, sizes + c, share, LARGEST)
+            logdet = _invert(matrix, sizes + c, share, LARGEST)
         tl.store(logdets + c, logdet)
-        tl.store(failed + c, failure != 0)
 
 
 def invert_small(
     blocks: Tensor, starts: Tensor, sizes: Tensor, count: int, min_pivot: float
-) -> tuple[Tensor, Tensor]:
+) -> Tensor:
     """Inverts the blocks that fit in registers, and leaves the results of the others unset."""
-    logdets, failed = blocks.new_empty(count), blocks.new_empty(count, dtype=torch.bool)
+    logdets = blocks.new_empty(count)
     launch(
         _factor,
         count,
@@ -77,17 +75,14 @@ def invert_small(
         starts=starts,
         sizes=sizes,
         logdets=logdets,
-        failed=failed,
         min_pivot=min_pivot,
         LARGEST=largest_in_registers(blocks),
         num_warps=8,
     )
-    return logdets, failed
+    return logdets
 
 
-def cholesky_logdet(
-    matrices: Tensor, min_pivot: float, inverses: Tensor | None
-) -> tuple[Tensor, Tensor]:
+def cholesky_logdet(matrices: Tensor, min_pivot: float, inverses: Tensor | None) -> Tensor:
     count, size, _ = matrices.shape
     if size > largest_in_registers(matrices) or not matrices.numel():
         return reference.cholesky_logdet(matrices, min_pivot, inverses)

@@ -1,20 +1,21 @@
 """Log-determinants of class blocks: build them all, invert them in place, and walk them again."""
 
 import numpy as np
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from simkernels.backends import reference
+from simkernels.backends.contract import Factoring
 from simkernels.backends.panels import size_buckets
+from simkernels.backends.smaller_side import SmallerSide, stacked_grams
 from simkernels.backends.triton.cholesky import cholesky_logdet, invert_small, largest_in_registers
 from simkernels.backends.triton.gradient import add_gradient
 from simkernels.backends.triton.launch import kernel, upload_together
 from simkernels.backends.triton.phi import make_phi, phi_value
 from simkernels.backends.triton.tile import classmates, own_columns, own_rows, raw_tile
 from simkernels.backends.triton.walk import Pairs, class_layout
-from simkernels.batch import Batch, Floats, Groups, Integers
+from simkernels.batch import Batch, Groups, Integers
 from simkernels.similarity import Kind, Phi
 
 
@@ -34,7 +35,7 @@ def _build_blocks(
     splits: tl.int32,
     layout: tl.tuple,
     origins: tl.tensor,  # [n]: the pair (i, j) of one class is at blocks[origins[i] + j]
-    jitter: tl.tensor,  # [K]
+    jitter: tl.tensor,  # [1]
     blocks: tl.tensor,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -47,7 +48,7 @@ def _build_blocks(
     column_begin, column_end = classmates(layout, i)
     begin, end = own_columns(column_begin, column_end, splits, COLUMNS)
     classes = tl.load(layout[0] + i)
-    diagonal = tl.load(jitter + classes)[:, None]
+    diagonal = tl.load(jitter)
     blocks += tl.load(origins + i)[:, None]
     for start in tl.range(begin, end, COLUMNS, disable_licm=True):
         places = start + tl.arange(0, COLUMNS)
@@ -62,11 +63,11 @@ def _build_blocks(
 def _weigh_inverses(
     layout: tl.tuple, terms: tl.tuple, i: tl.tensor, j: tl.tensor, values: tl.tensor
 ) -> tl.tensor:
-    inverses, origins, weights = terms
+    inverses, origins, weight = terms
     classes = tl.load(layout[0] + i)
     same = classes[:, None] == tl.load(layout[0] + j)[None, :]
     entries = tl.load(inverses + tl.load(origins + i)[:, None] + j[None, :], same, 0.0)
-    return 2 * tl.load(weights + classes)[:, None] * entries
+    return 2 * tl.load(weight) * entries
 
 
 def _arrange(groups: Groups, limit: int) -> tuple[Integers, Integers, list[Integers]]:
@@ -86,23 +87,23 @@ def _arrange(groups: Groups, limit: int) -> tuple[Integers, Integers, list[Integ
     return starts, sides, buckets
 
 
-def ragged_logdet(
-    batch: Batch, phi: Phi, jitter: Floats, weights: Floats, min_pivot: float
-) -> tuple[Tensor, Tensor]:
+def _by_rows(batch: Batch, phi: Phi, how: Factoring) -> Tensor:
     rows, groups, grad = batch.rows, batch.groups, batch.grad
     if not len(groups):
-        return rows.new_empty(0), rows.new_empty(0, dtype=torch.bool)
-    if phi.kind == Kind.DOT and groups.counts.min() == groups.counts.max():
-        return _stacked_grams(batch, phi.gain, jitter, weights, min_pivot)
+        return rows.new_empty(0)
+    if phi.kind == Kind.DOT and groups.counts.min() == groups.largest:
+        # A walk would give a wide class to one program, where a library product splits the width.
+        stack = rows.view(len(groups), groups.largest, -1)
+        stacked_grad = None if grad is None else grad.view_as(stack)
+        return stacked_grams(cholesky_logdet, stack, stacked_grad, phi.gain, how)
 
     starts, sides, buckets = _arrange(groups, largest_in_registers(rows))
     classes, offsets = class_layout(groups)
     firsts = groups.offsets[classes]
     origins = starts[classes] + (np.arange(len(classes)) - firsts) * sides[classes] - firsts
-    sent = upload_together(
-        rows, classes, offsets, origins, jitter, weights, starts, sides, *buckets
-    )
-    layout, (row_origins, class_jitter, class_weights) = sent[:2], sent[2:5]
+    jitter, weight = np.array([how[:2]], np.float64).T
+    sent = upload_together(rows, classes, offsets, origins, jitter, weight, starts, sides, *buckets)
+    layout, (row_origins, sent_jitter, sent_weight) = sent[:2], sent[2:5]
 
     blocks = rows.new_empty(int(sides @ sides))
     stacks = []
@@ -118,37 +119,19 @@ def ragged_logdet(
         walk,
         layout=layout,
         origins=row_origins,
-        jitter=class_jitter,
+        jitter=sent_jitter,
         blocks=blocks,
         COLUMNS=pairs.tiles.few_columns,
     )
 
-    logdets, failed = invert_small(blocks, sent[5], sent[6], len(groups), min_pivot)
+    logdets = invert_small(blocks, sent[5], sent[6], len(groups), how.min_pivot)
     for stack, bucket_classes in zip(stacks, sent[7:], strict=True):
-        results = reference.cholesky_logdet(stack, min_pivot, None if grad is None else stack)
-        logdets[bucket_classes], failed[bucket_classes] = results
+        inverses = None if grad is None else stack
+        logdets[bucket_classes] = reference.cholesky_logdet(stack, how.min_pivot, inverses)
     if grad is not None:
-        terms = (blocks, row_origins, class_weights)
+        terms = (blocks, row_origins, sent_weight)
         add_gradient(pairs, walk, _weigh_inverses, layout, terms, grad, within_classes=True)
-    return logdets, failed
+    return logdets
 
 
-def _stacked_grams(
-    batch: Batch, gain: float, jitter: Floats, weights: Floats, min_pivot: float
-) -> tuple[Tensor, Tensor]:
-    """Equal classes under DOT. Most are the d x d sides of tall classes: few rows, and very wide.
-
-    A walk would give each to one program, where a library product also splits the width.
-    """
-    shape = (len(batch.groups), int(batch.groups.counts[0]), batch.rows.shape[1])
-    stack = batch.rows.view(shape)
-    diagonal, factors = upload_together(stack, jitter, 2 * gain * weights)
-    grams = torch.bmm(stack, stack.mT)
-    if gain != 1:
-        grams *= gain
-    grams.diagonal(dim1=1, dim2=2).add_(diagonal[:, None])
-    inverses = None if batch.grad is None else torch.empty_like(grams)
-    results = cholesky_logdet(grams, min_pivot, inverses)
-    if batch.grad is not None and inverses is not None:
-        batch.grad.view(shape).baddbmm_(inverses.mul_(factors[:, None, None]), stack)
-    return results
+ragged_logdet = SmallerSide(_by_rows, cholesky_logdet).ragged_logdet

@@ -97,10 +97,14 @@ def _scatter(
         tl.store(out + at, entries * factor, inside)
 
 
-def gather(z: Tensor, order: Integers | None, unit_length: bool) -> Gathered:
+def gather(
+    z: Tensor, order: Integers | None, unit_length: bool, with_grad: bool = False
+) -> Gathered:
     count, width = z.shape[0] if order is None else len(order), z.shape[1]
     rows = z.new_empty(count, width, dtype=torch.promote_types(z.dtype, torch.float32))
-    gathered = Gathered(rows, rows.new_empty(count) if unit_length else None, rows.new_ones(()))
+    inverse_lengths = rows.new_empty(count) if unit_length else None
+    grad = torch.zeros_like(rows) if with_grad else None
+    gathered = Gathered(rows, inverse_lengths, rows.new_ones(()), grad)
     launch(
         _gather,
         ceil_div(count, _ROWS),

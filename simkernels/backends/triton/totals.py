@@ -41,13 +41,14 @@ def weighted_total(batch: Batch, phi: Phi, reduction: Reduction, weights: PairWe
 def _total_of_sums(batch: Batch, phi: Phi, weights: PairWeights) -> Tensor:
     rows, groups = batch.rows, batch.groups
     count, width = rows.shape
-    within = not weights.row.any()
+    by_class = weights.stacked(groups)
+    within = not by_class[1].any()
     visited = int(groups.counts @ groups.counts) if within else count * count
     if phi.has_closed_sums and visited * width > MAX_WORK_TO_WALK:
         return closed_forms.weighted_sum(batch, phi, weights)
     pairs = Pairs.of(rows, None, phi)
     walk = pairs.walk(within=groups if within else None)
-    sent = upload_together(rows, *class_layout(groups), *weights[:3], int32(weights.with_self))
+    sent = upload_together(rows, *class_layout(groups), *by_class, int32(weights.with_self))
     layout, terms, totals = sent[:2], sent[2:], rows.new_empty(walk.programs)
     add_gradient(
         pairs, walk, _weigh_classes, layout, terms, batch.grad, within_classes=within, totals=totals
@@ -60,7 +61,7 @@ def _total_of_maxima(batch: Batch, phi: Phi, weights: PairWeights) -> Tensor:
     pairs = Pairs.of(rows, None, phi)
     pieces = list(panels(range(rows.shape[0]), len(groups), rows))
     bounds = (int32(panel.start, len(panel)) for panel in pieces)
-    sent = upload_together(rows, *class_layout(groups), *weights[:3], *bounds)
+    sent = upload_together(rows, *class_layout(groups), *weights.stacked(groups), *bounds)
     layout, by_class = sent[:2], sent[2:5]
     # Every panel uses the front of the same memory, as a flat array.
     table = new_table(rows, groups, Reduction.MAX, max(map(len, pieces)))
