@@ -25,7 +25,7 @@ def read(tmp_path):
     def from_text(content, **choices):
         path = tmp_path / "data.CSV"
         path.write_bytes(content.encode() if isinstance(content, str) else content)
-        return read_embeddings(path, None, None, Choices(**choices, as_options=True))
+        return read_embeddings(path, None, None, Choices(**choices))
 
     return from_text
 

@@ -166,3 +166,9 @@ def test_an_array_s_column_of_ids_is_not_taken_as_a_feature(report):
 def test_an_option_that_cannot_be_met_gives_one_line(report, option):
     code, _, err = report("both.npz", *option.split())
     assert code == 1 and len(err.splitlines()) == 1
+
+
+def test_a_message_names_options_but_leaves_the_user_s_own_names_alone(report):
+    pd.DataFrame(Z).assign(label=LABELS, fold=[0, 0, 1, 1], id_column=0.5).to_csv("z.csv")
+    assert "--ignore-column, or if it is a feature, with --feature-column." in report("z.csv")[2]
+    assert "'fold', 'id_column'." in report("z.csv", "--label-column", "kind")[2]

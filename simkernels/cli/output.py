@@ -1,16 +1,47 @@
 """What the commands share in writing text and files."""
 
+import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
+from rich.console import Console
+
 from simkernels.files.atomic import check_writable
+
+_ARGUMENT = re.compile(r"(?<= )((?:id|label|ignore|feature)_column)s?(?=[ ,]|\.(?!\w)|$)")
+_KEYWORD = re.compile(r"(?<= )(views|labels|mask|samples_in)=(False)?")
+
+
+def plain_console(stderr: bool = False) -> Console:
+    """One that finds no markup in a user's text."""
+    return Console(highlight=False, markup=False, emoji=False, stderr=stderr)
+
+
+def say(text: str, stderr: bool = False) -> None:
+    console = plain_console(stderr)
+    console.print(printable(text, console.encoding), soft_wrap=True)
 
 
 def printable(label: object, encoding: str = "utf-8") -> str:
     """As typed, but for control characters and those that the encoding lacks, which are escaped."""
     text = "".join(repr(c)[1:-1] if unicodedata.category(c) == "Cc" else c for c in str(label))
     return text.encode(encoding, "backslashreplace").decode(encoding)
+
+
+@contextmanager
+def naming_options() -> Iterator[None]:
+    """A reader's messages name its arguments, where the user of a command needs the options."""
+
+    def option(found: re.Match[str]) -> str:
+        return "--" + found[1].replace("_", "-")
+
+    try:
+        yield
+    except ValueError as error:
+        text = _KEYWORD.sub(lambda found: option(found) + (' ""' if found[2] else " "), str(error))
+        raise ValueError(_ARGUMENT.sub(option, text)) from error
 
 
 def check_outputs(inputs: Iterable[Path | None], outputs: Iterable[Path | None]) -> None:

@@ -12,6 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from simkernels.analysis import paper
+from simkernels.cli.output import plain_console, say
 from simkernels.files.atomic import replacing
 
 
@@ -30,7 +31,7 @@ def run(
     if output.exists() and not output.is_dir():
         raise NotADirectoryError(f"cannot save figures in {output}: it is not a directory")
     output.mkdir(parents=True, exist_ok=True)
-    console = Console(highlight=False, markup=False, emoji=False)
+    console = plain_console()
     console.print(f'The experiments of "{paper.TITLE}".')
     console.print("Each of our numbers is followed by the paper's, in parentheses.")
     for name in names:
@@ -41,7 +42,7 @@ def run(
         path = output / f"paper-{name}.png"
         with replacing(path) as temporary:
             paper_figures.draw(name, result).savefig(temporary, dpi=130)
-        console.print(f"Saved {path}", soft_wrap=True)
+        say(f"Saved {path}")
 
 
 def show(result: paper.Result, console: Console) -> None:

@@ -25,14 +25,10 @@ class Choices:
     label_column: str | None = None
     ignore_columns: Sequence[str] = ()
     feature_columns: Sequence[str] = ()
-    as_options: bool = False  # whether messages name a command's options or a function's arguments
 
     def titles(self) -> list[str]:
         given = [self.id_column, self.label_column, *self.ignore_columns, *self.feature_columns]
         return [title for title in given if title is not None]
-
-    def spell(self, argument: str) -> str:
-        return "--" + argument.replace("_", "-").removesuffix("s") if self.as_options else argument
 
 
 @dataclass(frozen=True)
@@ -59,8 +55,11 @@ def check_titles(tables: Sequence[Table], choices: Choices) -> None:
             raise ValueError(f"there is no column {title!r}. {tables[0].describe()}")
 
 
-def assign_roles(table: Table, choices: Choices) -> Roles:
-    """The id and the label are the columns that the user names, or whose own names say so."""
+def assign_roles(table: Table, choices: Choices, any_id: bool = False) -> Roles:
+    """The id and the label are the columns that the user names, or whose own names say so.
+
+    With `any_id`, the first of several possible ids is taken.
+    """
     taken = {table.find(title) for title in choices.titles()}
     free = [column for column in table.columns if column not in taken]
 
@@ -70,8 +69,7 @@ def assign_roles(table: Table, choices: Choices) -> Roles:
         if len(candidates) > 1:
             raise ValueError(
                 f"the {argument.replace('_', ' ')} could be any of "
-                f"{listed(repr(table.title(c)) for c in candidates)}. "
-                f"Name it with {choices.spell(argument)}."
+                f"{listed(repr(table.title(c)) for c in candidates)}. Name it with {argument}."
             )
         return candidates[0] if candidates else None
 
@@ -81,8 +79,7 @@ def assign_roles(table: Table, choices: Choices) -> Roles:
     ids = [c for c in free if _is_id(table, c)]
     best = [c for c in ids if names.words(table.name(c)) == "id"]
     best = best or [c for c in ids if not is_unnamed(table, c)] or ids
-    # The report seldom has a use for the id, and says which it matched on.
-    id_ = choose("id_column", best[:1] if choices.as_options else best)
+    id_ = choose("id_column", best[:1] if any_id else best)
     label = choose("label_column", [c for c in free if names.means_label(table.name(c))])
     unused = {id_, label, *ids, *indexes, *map(table.find, choices.ignore_columns)}
     return Roles(
@@ -94,7 +91,7 @@ def assign_roles(table: Table, choices: Choices) -> Roles:
     )
 
 
-def read_ids(table: Table, column: int | None, choices: Choices) -> NDArray[np.str_] | None:
+def read_ids(table: Table, column: int | None) -> NDArray[np.str_] | None:
     if column is None:
         return None
     ids = _filled_text(table, column, "an id")
@@ -104,7 +101,7 @@ def read_ids(table: Table, column: int | None, choices: Choices) -> NDArray[np.s
         raise ValueError(
             f"rows {table.row_number(first)} and {table.row_number(repeats[0])} have the same id, "
             f"{str(ids[first])!r}, in column {table.handle(column)!r}. If that is not the id, "
-            f"name it with {choices.spell('ignore_columns')} or {choices.spell('feature_columns')}."
+            f"name it with ignore_columns or feature_columns."
         )
     return ids
 
@@ -157,9 +154,9 @@ def read_features(
     if doubt:
         arguments = ["id_column"] * (roles.id is None) + ["label_column"] * (labels is None)
         raise ValueError(
-            f"column {titles[doubt[0]]!r} may not be a feature: {doubt[1]}. Name "
-            f"it with {' or '.join(map(choices.spell, [*arguments, 'ignore_columns']))}, or if it "
-            f"is a feature, with {choices.spell('feature_columns')}."
+            f"column {titles[doubt[0]]!r} may not be a feature: {doubt[1]}. Name it with "
+            f"{' or '.join([*arguments, 'ignore_columns'])}, or if it is a feature, with "
+            "feature_columns."
         )
     return values
 

@@ -103,10 +103,10 @@ def _from_table(table: Table, source: Table | Path | None, choices: Choices) -> 
     elif isinstance(source, Table):
         roles, theirs = share_ids(tables, [roles, _roles(source, choices)], choices)
         roles = label_files.with_their_ids(table, roles, source, theirs, choices)
-        rows = Rows.of(table, roles, choices)
+        rows = Rows.of(table, roles)
         labels, origin = label_files.from_table(rows, source, theirs, choices)
     else:
-        labels, origin = label_files.from_arrays(Rows.of(table, roles, choices), source, choices)
+        labels, origin = label_files.from_arrays(Rows.of(table, roles), source, choices)
     roles = replace(roles, rest=[column for column in roles.rest if not table.is_text(column)])
     with naming(table.path):
         values = columns.read_features(table, roles, choices, labels)
@@ -122,4 +122,5 @@ def _from_table(table: Table, source: Table | Path | None, choices: Choices) -> 
 def _roles(table: Table, choices: Choices) -> Roles:
     with naming(table.path):
         columns.check_titles([table], Choices(label_column=choices.label_column))
-        return columns.assign_roles(table, choices)
+        # The report seldom has a use for the id, and says which it matched on.
+        return columns.assign_roles(table, choices, any_id=True)

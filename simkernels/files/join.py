@@ -27,9 +27,9 @@ class Rows:
     index: int | None = None
 
     @staticmethod
-    def of(table: Table, roles: Roles, choices: Choices) -> "Rows":
+    def of(table: Table, roles: Roles) -> "Rows":
         with naming(table.path):
-            ids = columns.read_ids(table, roles.id, choices)
+            ids = columns.read_ids(table, roles.id)
         title = "" if roles.id is None else table.handle(roles.id)
         return Rows(table.path, len(table), ids, title, table, roles.index)
 
@@ -67,8 +67,8 @@ def share_ids(tables: Sequence[Table], roles: Sequence[Roles], choices: Choices)
         titles = " or ".join(repr(tables[0].name(group[0])) for group in unsure)
         raise ValueError(
             f"{listed(str(table.path) for table in tables)}: the rows might be matched on "
-            f"{titles}. Name the id with {choices.spell('id_column')}, and what is none with "
-            f"{choices.spell('ignore_columns')} or {choices.spell('feature_columns')}."
+            f"{titles}. Name the id with id_column, and what is none with ignore_columns or "
+            "feature_columns."
         )
     return list(roles)
 
@@ -92,7 +92,7 @@ def is_sure_key(table: Table, column: int) -> bool:
     return names.ends_in_id(table.name(column)) or table.is_text(column)
 
 
-def join(files: Sequence[Rows], leading: int, choices: Choices) -> Join:
+def join(files: Sequence[Rows], leading: int) -> Join:
     """The samples are those of the first `leading` files, in the order in which they appear."""
     files = with_index_ids(files)
     lacking = [file for file in files if file.ids is None]
@@ -100,15 +100,15 @@ def join(files: Sequence[Rows], leading: int, choices: Choices) -> Join:
         table = lacking[0].table
         raise ValueError(
             f"{lacking[0].path}: it has no id column, though another file has, so its rows cannot "
-            f"be matched. Add one, or name it with {choices.spell('id_column')}. "
+            "be matched. Add one, or name it with id_column. "
             f"{table.describe() if table else ''}"
         )
     if lacking:
-        _check_indexes_agree(files, choices)
-        keys = _positions(files, choices)
+        _check_indexes_agree(files)
+        keys = _positions(files)
         samples = np.unique(np.concatenate(keys[:leading]))
     else:
-        _check_ids_meet(files, choices)
+        _check_ids_meet(files)
         keys = [np.asarray(file.ids) for file in files]
         samples = np.array(list(dict.fromkeys(np.concatenate(keys[:leading]).tolist())))
     places = [np.asarray(pd.Index(samples).get_indexer(key)) for key in keys]
@@ -127,7 +127,7 @@ def with_index_ids(files: Sequence[Rows]) -> list[Rows]:
     ]
 
 
-def _check_indexes_agree(files: Sequence[Rows], choices: Choices) -> None:
+def _check_indexes_agree(files: Sequence[Rows]) -> None:
     """One from 0 and one from 1 may be two parts of a table, or come from pandas and from R."""
     indexed = [(file.table, file.index) for file in files if file.table and file.index is not None]
     spans = [(int(table.frame[index].iloc[0]), len(table)) for table, index in indexed]
@@ -138,12 +138,12 @@ def _check_indexes_agree(files: Sequence[Rows], choices: Choices) -> None:
         )
         raise ValueError(
             f"the files number their rows differently: {listed(runs)}. Name the column "
-            f"{indexed[0][0].handle(indexed[0][1])!r} with {choices.spell('id_column')} to join "
-            f"on it, or with {choices.spell('ignore_columns')} to match the rows by position."
+            f"{indexed[0][0].handle(indexed[0][1])!r} with id_column to join on it, or with "
+            "ignore_columns to match the rows by position."
         )
 
 
-def _positions(files: Sequence[Rows], choices: Choices) -> list[Array]:
+def _positions(files: Sequence[Rows]) -> list[Array]:
     """An empty row is a sample that lacks the view if the files then agree, or else a gap."""
     if len(files) == 1:
         return [np.arange(files[0].count)]
@@ -152,7 +152,7 @@ def _positions(files: Sequence[Rows], choices: Choices) -> list[Array]:
     if len({total for _, total in slots}) == 1 or len({p.max(initial=-1) for p in filled}) == 1:
         return filled
     gapped = [(f, p) for f, p in zip(files, filled, strict=True) if (p >= f.count).any()]
-    advice = f"To join them, give each an id column, named by {choices.spell('id_column')}."
+    advice = "To join them, give each an id column, named by id_column."
     if len({file.count for file in files}) > 1:
         advice = advice if all(file.table for file in files) else "Each sample must be one row."
         raise ValueError(f"{listed(f'{f.path} has {f.count} rows' for f in files)}. {advice}")
@@ -164,7 +164,7 @@ def _positions(files: Sequence[Rows], choices: Choices) -> list[Array]:
     return [np.arange(file.count) for file in files]
 
 
-def _check_ids_meet(files: Sequence[Rows], choices: Choices) -> None:
+def _check_ids_meet(files: Sequence[Rows]) -> None:
     """Ids that a spreadsheet has respelt would otherwise pass for samples that lack a view."""
     lists = [np.asarray(file.ids).tolist() for file in files]
     sets = [set(ids) for ids in lists]
@@ -182,5 +182,5 @@ def _check_ids_meet(files: Sequence[Rows], choices: Choices) -> None:
         if len(sets) > 1 and all(own.isdisjoint(other) for other in sets if other is not own):
             raise ValueError(
                 f"{file.path}: none of its ids, such as {ids[0]!r}, is in another file. "
-                f"Name the column that the files share with {choices.spell('id_column')}."
+                "Name the column that the files share with id_column."
             )

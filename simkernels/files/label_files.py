@@ -90,7 +90,7 @@ def from_table(rows: Rows, table: Table, roles: Roles, choices: Choices) -> tupl
     with naming(table.path):
         roles, column = with_label(table, _with_lone_id(table, roles, choices))
         labels = columns.read_labels(table, column)
-    return _in_order_of(rows, Rows.of(table, roles, choices), labels, choices)
+    return _in_order_of(rows, Rows.of(table, roles), labels, choices)
 
 
 def _with_lone_id(table: Table, roles: Roles, choices: Choices) -> Roles:
@@ -107,7 +107,7 @@ def _in_order_of(ours: Rows, theirs: Rows, labels: Array, choices: Choices) -> t
         theirs, ours = _one_sided(theirs, ours, choices, of_labels=True)
     elif theirs.ids is None and ours.ids is not None:
         ours, theirs = _one_sided(ours, theirs, choices, of_labels=False)
-    joined = join([ours, theirs], 1, choices)
+    joined = join([ours, theirs], 1)
     sources = np.full(joined.size, -1)
     wanted = np.flatnonzero(joined.places[1] >= 0)
     sources[joined.places[1][wanted]] = wanted

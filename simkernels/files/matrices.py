@@ -28,7 +28,7 @@ def features(name: str, matrix: Array, labels: Array | None, choices: Choices) -
     ignored = places(choices.ignore_columns, name, width)
     kept = [place for place in range(width) if place not in ignored]
     if not kept:
-        raise ValueError(f"{choices.spell('ignore_columns')} leaves no column of {name}.")
+        raise ValueError(f"ignore_columns leaves no column of {name}.")
     matrix = np.take(matrix, kept, axis=1) if ignored else matrix
     if name in choices.feature_columns:
         return matrix
@@ -38,7 +38,6 @@ def features(name: str, matrix: Array, labels: Array | None, choices: Choices) -
     if doubt := doubtful_column(matrix, labels, vouched, titles):
         raise ValueError(
             f"column {titles[doubt[0]]!r} may not be a feature: {doubt[1]}. Name it with "
-            f"{choices.spell('ignore_columns')}, or if it is a feature, with "
-            f"{choices.spell('feature_columns')}."
+            f"ignore_columns, or if it is a feature, with feature_columns."
         )
     return matrix

@@ -77,7 +77,7 @@ class Table:
         return found[0] if found else None
 
     def describe(self) -> str:
-        return f"The columns are: {listed(map(self.title, self.columns))}."
+        return f"The columns are: {listed(repr(self.title(c)) for c in self.columns)}."
 
     def is_text(self, column: int) -> bool:
         """Whether it holds words or nothing. Numbers with some bad cells are not text."""

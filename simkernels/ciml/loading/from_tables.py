@@ -28,12 +28,12 @@ def load(paths: Sequence[Path], choices: Choices) -> Views:
     with naming(listed(map(str, paths))):
         columns.check_titles(tables, choices)
     roles = share_ids(tables, [_roles(table, choices) for table in tables], choices)
-    sheets = [_sheet(table, role, choices) for table, role in zip(tables, roles, strict=True)]
+    sheets = [_sheet(table, role) for table, role in zip(tables, roles, strict=True)]
     with_features = [sheet for sheet in sheets if sheet.roles.rest]
     if not with_features:
         raise ValueError(f"{paths[0]}: there are labels, but no column of features.")
     sheets = with_features + [sheet for sheet in sheets if not sheet.roles.rest]
-    joined = join([sheet.rows for sheet in sheets], len(with_features), choices)
+    joined = join([sheet.rows for sheet in sheets], len(with_features))
     size, ids = joined.size, joined.ids
     placed = list(zip(sheets, joined.places, strict=True))
 
@@ -73,7 +73,7 @@ def _roles(table: Table, choices: Choices) -> Roles:
     return roles
 
 
-def _sheet(table: Table, roles: Roles, choices: Choices) -> _Sheet:
+def _sheet(table: Table, roles: Roles) -> _Sheet:
     remarks = [c for c in roles.rest if names.means_remark(table.name(c)) and table.is_text(c)]
     rest = [column for column in roles.rest if column not in remarks]
     # Numbers under a name such as `index` may be a feature, so they are doubted, not dropped.
@@ -92,7 +92,7 @@ def _sheet(table: Table, roles: Roles, choices: Choices) -> _Sheet:
                     f"column {table.title(column)!r} holds no numbers. Name it with id_column, "
                     "label_column or ignore_columns."
                 )
-    return _Sheet(table, roles, Rows.of(table, roles, choices))
+    return _Sheet(table, roles, Rows.of(table, roles))
 
 
 def _merged_labels(labelled: Sequence[tuple[_Sheet, Integers]], size: int) -> Array:

@@ -12,7 +12,7 @@ import typer
 from typer import Argument, Context, Option
 
 from simkernels.cli.ciml import options
-from simkernels.cli.output import check_outputs
+from simkernels.cli.output import check_outputs, plain_console, say
 
 app = typer.Typer(help="Classify samples that have several views.", no_args_is_help=True)
 
@@ -42,10 +42,10 @@ def fit(
     check_outputs(files, [output])
     classifier = common.classifier(epochs, sim, settings, device)
     data = common.read(files, context.params, needs_labels=True)
-    common.say(common.describe(data))
-    classifier.set_params(random_state=seed, verbose=common.progress_console().is_terminal)
+    say(common.describe(data))
+    classifier.set_params(random_state=seed, verbose=plain_console(stderr=True).is_terminal)
     classifier.fit(data, data.labels).save(output)
-    common.say(f"Saved the model to {output}. For its accuracy, run `simkernels ciml evaluate`.")
+    say(f"Saved the model to {output}. For its accuracy, run `simkernels ciml evaluate`.")
 
 
 @app.command()
@@ -75,7 +75,7 @@ def predict(
     classifier = CIMLClassifier.load(model, device)
     data = common.read(files, context.params, needs_labels=False)
     for note in predictions.save(classifier, data, in_order, output):
-        common.say(note)
+        say(note)
 
 
 @app.command()
@@ -122,9 +122,9 @@ def evaluate(
     if paths:
         figures.mkdir(parents=True, exist_ok=True)
     check_outputs(files or [], list(paths.values()))
-    common.say(("" if files else "scikit-learn's digits: ") + common.describe(data))
+    say(("" if files else "scikit-learn's digits: ") + common.describe(data))
     study = Study(classifier, data, seed)
     study.compare(splits, baselines, ablation)
     for name, path in paths.items():
         drawing.save(study, name, sweep_splits, path)
-        common.say(f"Saved {path}")
+        say(f"Saved {path}")

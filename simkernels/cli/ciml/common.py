@@ -1,20 +1,18 @@
-"""From the options to data and a classifier, and text back to the terminal."""
+"""From the options to data and a classifier."""
 
 from __future__ import annotations
 
 import ast
-import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from rich.console import Console
 
 import simkernels as sk
 from simkernels.ciml import CIMLClassifier, Views, checks, load_views
 from simkernels.cli.ciml.options import Sim
-from simkernels.cli.output import printable
+from simkernels.cli.output import naming_options
 from simkernels.files.source import listed
 
 _LOSSES = {
@@ -23,25 +21,10 @@ _LOSSES = {
     Sim.logdet: sk.LogDetLoss,
 }
 _WITH_OWN_OPTION = {"view_sizes", "epochs", "random_state", "sim_loss", "device", "verbose"}
-_ARGUMENT = re.compile(r"(?<= )((?:id|label|ignore|feature)_column)s?(?=[ ,.]|$)")
-_KEYWORD = re.compile(r"(?<= )(views|labels|mask|samples_in)=(False)?")
-
-
-def console() -> Console:
-    return Console(highlight=False, markup=False, emoji=False)
-
-
-def progress_console() -> Console:
-    return Console(stderr=True)
-
-
-def say(text: str) -> None:
-    terminal = console()
-    terminal.print(printable(text, terminal.encoding), soft_wrap=True)
 
 
 def read(files: Sequence[Path], options: Mapping[str, Any], needs_labels: bool) -> Views:
-    try:
+    with naming_options():
         data = load_views(
             files,
             id_column=options["id_column"],
@@ -53,24 +36,12 @@ def read(files: Sequence[Path], options: Mapping[str, Any], needs_labels: bool) 
             mask=False if options["mask"] == "" else options["mask"],
             samples_in=options["samples_in"],
         )
-    except ValueError as error:
-        raise ValueError(_with_options(str(error))) from error
     if needs_labels and data.labels is None:
         raise ValueError(
             f"{listed(map(str, files))}: no labels were found. Name them with --label-column for "
             "CSV files, or with --labels."
         )
     return data
-
-
-def _with_options(message: str) -> str:
-    """The loader's messages name its arguments, where this user needs the options."""
-
-    def option(found: re.Match[str]) -> str:
-        return "--" + found[1].replace("_", "-")
-
-    message = _KEYWORD.sub(lambda found: option(found) + (' ""' if found[2] else " "), message)
-    return _ARGUMENT.sub(option, message)
 
 
 def describe(data: Views) -> str:

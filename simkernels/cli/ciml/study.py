@@ -16,7 +16,7 @@ from sklearn.base import clone
 from simkernels.ciml import CIMLClassifier, Views, evaluation
 from simkernels.ciml.baselines import MOST_SVM_ROWS, SVM, baselines
 from simkernels.ciml.scaling import Array
-from simkernels.cli.ciml import common
+from simkernels.cli.output import plain_console, say
 
 Item = TypeVar("Item")
 _COLUMNS = ("accuracy", "precision", "F1", "CKA")
@@ -51,12 +51,12 @@ class Study:
                 self.histories.append(fitted.history_)
                 if number == 0:
                     self.embedded = fitted.transform(split.test[0]), split.test[1]
-        common.console().print(_table(trials))
-        common.say(f"In %, mean ± standard deviation. Stratified 80/20 splits: {splits}.")
-        common.say("Precision and F1 are means over the classes.")
-        common.say("CKA is how alike the parts of Z are, from 0 to 1.")
+        plain_console().print(_table(trials))
+        say(f"In %, mean ± standard deviation. Stratified 80/20 splits: {splits}.")
+        say("Precision and F1 are means over the classes.")
+        say("CKA is how alike the parts of Z are, from 0 to 1.")
         if with_baselines and SVM not in models:
-            common.say(f"The SVM is left out above {MOST_SVM_ROWS:,} samples.")
+            say(f"The SVM is left out above {MOST_SVM_ROWS:,} samples.")
 
     def sweep(self, name: str, splits: int) -> Array:
         """The mean accuracy at each pair of values of the sweep's two settings."""
@@ -78,7 +78,7 @@ class Study:
 
 
 def _progress(items: Sequence[Item], title: str) -> Iterable[Item]:
-    console = common.progress_console()
+    console = plain_console(stderr=True)
     return track(items, title, console=console, transient=True, disable=not console.is_terminal)
 
 

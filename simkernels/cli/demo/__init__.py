@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from simkernels.cli.output import check_outputs, picture_format
+from simkernels.cli.output import check_outputs, picture_format, plain_console, say
 
 
 def run(
@@ -19,13 +19,11 @@ def run(
     ] = True,
 ) -> None:
     """Train on long-tailed digits with each loss, and time the losses against plain torch."""
-    from rich.console import Console
-
     from simkernels.cli.demo import picture, speed, training
 
     check_outputs([], [output])
     picture_format(output)
-    console = Console(highlight=False)
+    console = plain_console()
     data = training.long_tailed_digits(seed)
     console.print(data.describe())
     outcomes = training.train_each(data, epochs, seed, console)
@@ -33,4 +31,4 @@ def run(
     with console.status("Drawing the embeddings"):
         picture.save(data, outcomes, output)
     console.print(speed.speed_table(use_compile, console), "")
-    console.print(f"Saved a picture of the embeddings to {output}", markup=False, soft_wrap=True)
+    say(f"Saved a picture of the embeddings to {output}")

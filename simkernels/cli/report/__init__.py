@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from simkernels.cli.output import check_outputs, picture_format, printable
+from simkernels.cli.output import check_outputs, naming_options, picture_format, plain_console, say
 
 
 def run(
@@ -34,8 +34,6 @@ def run(
     picture: Annotated[bool, Option(help="Whether to save the picture.")] = True,
 ) -> None:
     """Find the loose, collapsed, rare and crowded classes, and the pairs that overlap."""
-    from rich.console import Console
-
     from simkernels import checks
     from simkernels.analysis import geometry_report
     from simkernels.cli.report import drawing, tables
@@ -49,13 +47,14 @@ def run(
     output = (output or Path(f"{file.stem}.report.png")) if picture else None
     check_outputs([file, labels], [json, output])
     tau = None if tau is None else checks.positive("--tau", tau)
-    choices = Choices(id_column, label_column, ignore_column or (), feature_column or (), True)
+    choices = Choices(id_column, label_column, ignore_column or (), feature_column or ())
     # Opened first, so that a bad path fails before the work, and neither is replaced alone.
     with ExitStack() as stack:
         json_draft = json and stack.enter_context(replacing(json))
         picture_draft = output and stack.enter_context(replacing(output))
         suffix = picture_format(output) if output else ""
-        data = read_embeddings(file, labels, variable, choices)
+        with naming_options():
+            data = read_embeddings(file, labels, variable, choices)
         with naming(file):
             report = geometry_report(data.embeddings, data.labels, tau=tau, normalize=normalize)
         notes = [data.origin]
@@ -65,10 +64,9 @@ def run(
         if picture_draft:
             caveats = drawing.save(report, picture_draft, suffix)
             notes += [f"Saved the picture to {output}", *caveats]
-    console = Console(highlight=False, markup=False, emoji=False, stderr=json_to_terminal)
     if json_to_terminal:
         typer.echo(report.to_json())
     else:
-        tables.show(report, top, console)
+        tables.show(report, top, plain_console())
     for note in notes:
-        console.print(printable(note, console.encoding), soft_wrap=True)
+        say(note, stderr=json_to_terminal)
