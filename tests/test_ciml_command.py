@@ -6,11 +6,12 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from ciml_data import TINY, blobs
+from ciml_data import TINY, blobs, tiny
 from sklearn.dummy import DummyClassifier
+from test_ciml_storage import VERSION_1
 from test_cli import command  # noqa: F401
 
-from simkernels.ciml import evaluation
+from simkernels.ciml import CIMLClassifier, evaluation, load_views
 from simkernels.cli.ciml.predictions import as_text
 
 # ruff: noqa: F811
@@ -64,6 +65,99 @@ def test_files_with_the_same_header_go_by_their_names_or_are_refused(command):
     np.savez("bare.npz", **dict(zip(["left", "right"], blobs(sizes=(3, 3))[0], strict=True)))
     code, _, err = command("ciml", "predict", "model.ciml", "bare.npz", "--samples-in", "rows")
     assert code == 1 and "columns have names" in err
+
+
+(A, B), CLASSES = blobs(sizes=(3, 3))
+NOISE = np.random.default_rng(1).normal(size=(60, 3))
+
+
+def predicted(command, *arguments):
+    code, _, err = command("ciml", "predict", "model.ciml", *arguments)
+    assert code == 0, err
+    return pd.read_csv("predictions.csv")
+
+
+def fit(command, *arguments):
+    code, _, err = command("ciml", "fit", *arguments, *FAST)
+    assert code == 0, err
+
+
+def write_patients(*dropped):
+    """`id` only numbers each file's rows. The second file's patients come in another order."""
+    common = {"name": [f"p{i}" for i in range(60)], "age": NOISE[:, 0], "kind": CLASSES}
+    for stem, view, order in [("a", A, np.arange(60)), ("b", B, np.roll(np.arange(60), 1))]:
+        table = pd.DataFrame(view).add_prefix(stem).assign(**common).iloc[order]
+        table.assign(id=range(60)).drop(columns=list(dropped)).to_csv(f"{stem}.csv", index=False)
+    return "a.csv", "b.csv"
+
+
+PATIENTS = "--id-column name --ignore-column id --ignore-column age --label-column kind"
+
+
+@pytest.mark.parametrize("dropped", [(), ("kind",), ("kind", "age", "id")])
+def test_predict_reads_columns_as_fit_did(command, dropped):
+    fit(command, *write_patients(), *PATIENTS.split())
+    table = predicted(command, *write_patients(*dropped))
+    assert table["id"].tolist() == [f"p{i}" for i in range(60)]
+    assert table["label"].tolist() == CLASSES.tolist()
+
+
+def test_predict_says_which_options_it_used_and_its_own_come_first(command):
+    files = write_patients()
+    fit(command, *files, *PATIENTS.split())
+    out = command("ciml", "predict", "model.ciml", *files, "--ignore-column", "kind")[1]
+    assert "--id-column name --ignore-column kind --ignore-column id --ignore-column age." in out
+    table = predicted(command, *write_patients("kind"), "--id-column", "id")
+    assert table["id"].tolist() == list(range(60))
+
+
+def test_a_model_fitted_in_python_keeps_the_arguments_of_load_views(command):
+    files = write_patients("age")
+    data = load_views(files, id_column="name", label_column="kind", ignore_columns="id")
+    tiny().fit(data, data.labels).save("model.ciml")
+    assert predicted(command, *files)["label"].tolist() == CLASSES.tolist()
+
+
+def test_a_feature_of_the_model_is_not_doubted_once_the_labels_are_gone(command):
+    table = pd.DataFrame(A).add_prefix("a").assign(legs=np.arange(60) % 4)
+    table.assign(label=CLASSES).to_csv("a.csv", index=False)
+    pd.DataFrame(B).add_prefix("b").to_csv("b.csv", index=False)
+    fit(command, "a.csv", "b.csv")
+    table.to_csv("a.csv", index=False)
+    assert predicted(command, "a.csv", "b.csv")["label"].tolist() == CLASSES.tolist()
+
+
+def test_a_column_s_number_is_reused_only_in_a_table_of_the_same_width(command):
+    def save(*leading):
+        for name, view in [("a.csv", A), ("b.csv", B)]:
+            pd.DataFrame(np.c_[*leading, view]).to_csv(name, index=False, header=False)
+        return "a.csv", "b.csv"
+
+    fit(command, *save(CLASSES, NOISE[:, 0]), "--label-column", 1, "--ignore-column", 2)
+    for leading in [(CLASSES, NOISE[:, 0]), ()]:
+        assert predicted(command, *save(*leading))["label"].tolist() == CLASSES.tolist()
+
+
+def test_predict_reads_variables_as_fit_did(command):
+    marks = np.ones((60, 2)) - np.eye(60, 2)  # named and shaped like a mask, but none
+    views = {"X1": np.c_[NOISE[:, 0], A].T, "X2": B.T, "X3": NOISE.T}
+    np.savez("all.npz", **views, mask=marks, fine=CLASSES, coarse=CLASSES % 2)
+    options = "--views X1 --views X2 --labels fine --ignore-column X1:1 --samples-in columns"
+    fit(command, "all.npz", *options.split(), "--mask", "")
+    expected = CIMLClassifier.load("model.ciml").predict_proba([A, B])
+    np.savez("unlabelled.npz", **views, mask=marks)
+    np.savez("trimmed.npz", X1=A, X2=B, y=CLASSES)
+    np.savez("renamed.npz", **views, Z1=A, Z2=B, y=CLASSES)
+    for files in ["all.npz", "unlabelled.npz", "trimmed.npz", "renamed.npz --views Z1 --views Z2"]:
+        table = predicted(command, *files.split(), "--in-order")
+        np.testing.assert_allclose(table.iloc[:, 2:], expected, atol=1e-6)
+
+
+def test_a_model_of_format_version_1_predicts_with_no_options(command):
+    Path("model.ciml").write_bytes(VERSION_1.read_bytes())
+    views, labels = blobs()
+    np.savez("new.npz", **{f"X{i}": view for i, view in enumerate(views)}, y=labels)
+    assert predicted(command, "new.npz")["label"].tolist() == ["ash", "elm", "oak"] * 20
 
 
 @pytest.mark.parametrize(

@@ -20,6 +20,8 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from simkernels.ciml import checks, inputs, storage, training
+from simkernels.ciml.loading import Views
+from simkernels.ciml.loading.reading import Reading
 from simkernels.ciml.missing import fill_missing
 from simkernels.ciml.model import CIML, EmbeddingLoss
 from simkernels.ciml.scaling import Array, Scaling
@@ -103,6 +105,7 @@ class CIMLClassifier(ClassifierMixin, TransformerMixin, BaseEstimator):  # type:
         if self.view_sizes is not None and list(checks.view_sizes(self.view_sizes)) != sizes:
             raise ValueError(f"view_sizes is {self.view_sizes}, but the views' widths are {sizes}.")
         self.n_features_in_ = sum(sizes)
+        self.reading_ = X.reading if isinstance(X, Views) else Reading()
         self.classes_, codes = _encode(y, len(views[0]))
         self.scalings_ = [Scaling.fit(view) for view in views]
         samples = self._samples(views)
@@ -162,6 +165,7 @@ class CIMLClassifier(ClassifierMixin, TransformerMixin, BaseEstimator):  # type:
             "views": [asdict(layout) for layout in self.layouts_],
             "joined_columns": list(getattr(self, "feature_names_in_", [])),
             "history": self.history_,
+            "reading": asdict(self.reading_),
         }
         storage.write(Path(path).expanduser(), facts, arrays)
 
@@ -175,6 +179,7 @@ class CIMLClassifier(ClassifierMixin, TransformerMixin, BaseEstimator):  # type:
             self.classes_ = storage.decode_labels(facts["classes"])
             self.layouts_ = [inputs.Layout(**view) for view in facts["views"]]
             self.n_features_in_ = sum(layout.size for layout in self.layouts_)
+            self.reading_ = Reading(**facts["reading"])
             if facts["joined_columns"]:
                 self.feature_names_in_ = np.array(facts["joined_columns"], dtype=object)
             self.scalings_ = [

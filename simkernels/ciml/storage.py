@@ -23,7 +23,7 @@ from simkernels.files.source import check_file
 from simkernels.settings import Configured
 
 FORMAT = "simkernels.ciml"
-VERSION = 1
+VERSION = 2
 
 
 def write(path: Path, facts: Mapping[str, Any], arrays: dict[str, Array]) -> None:
@@ -56,7 +56,10 @@ def opened(path: Path) -> Iterator[tuple[dict[str, Any], dict[str, Array]]]:
     with _as_damage(path):
         if header["sha256"] != _digest(header["facts"], arrays):
             raise ValueError("its checksum is wrong")
-        yield json.loads(header["facts"]), arrays
+        facts = json.loads(header["facts"])
+        if version < 2:  # It has no record of how the training files were read.
+            facts["reading"] = {}
+        yield facts, arrays
 
 
 @contextlib.contextmanager

@@ -4,6 +4,7 @@ import re
 import warnings
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -68,10 +69,17 @@ class Table:
     def cell(self, position: int, column: int) -> str:
         return f"row {self.row_number(position)}, column {self.title(column)!r}"
 
+    @cached_property
+    def _by_key(self) -> dict[str, list[int]]:
+        columns: dict[str, list[int]] = {}
+        for column in self.columns:
+            for key in {names.key(self.title(column)), names.key(self.handle(column))}:
+                columns.setdefault(key, []).append(column)
+        return columns
+
     def find(self, title: str) -> int | None:
-        found = [c for c in self.columns if names.key(self.title(c)) == names.key(title)]
+        found = self._by_key.get(names.key(title), [])
         found = [c for c in found if self.title(c) == title] or found
-        found = found or [c for c in self.columns if self.handle(c) == title]
         if len(found) > 1:
             raise ValueError(f"{len(found)} columns are named {title!r}. Rename all but one.")
         return found[0] if found else None

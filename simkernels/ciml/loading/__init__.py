@@ -5,7 +5,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal, TypeAlias
 
+from simkernels.ciml.loading import from_arrays, from_tables
+from simkernels.ciml.loading.reading import Reading
 from simkernels.ciml.loading.result import Views
+from simkernels.files.arrays import holds_arrays
 
 __all__ = ["Views", "load_views"]
 
@@ -38,34 +41,33 @@ def load_views(
     means that there is none. `samples_in` says which way the views lie. `ignore_columns` and
     `feature_columns` call the third feature of the view X "X:3".
     """
-    # These load pandas and SciPy, which a user of the model alone does not need.
-    from simkernels.ciml.loading import from_arrays, from_tables
-    from simkernels.files.arrays import holds_arrays
-    from simkernels.files.columns import Choices
+    columns = id_column, label_column, _listed(ignore_columns), _listed(feature_columns)
+    return read(source, Reading(*columns, _listed(views), labels, mask, samples_in), Reading())
 
+
+def read(source: File | Sequence[File], given: Reading, earlier: Reading) -> Views:
+    """`earlier` supplies what is not given, if the files have the layout that it was used on."""
     paths = _paths(source)
-    columns = Choices(id_column, label_column, _listed(ignore_columns), _listed(feature_columns))
-    variables = from_arrays.Variables(_listed(views), labels, mask, samples_in)
     array_files = list(filter(holds_arrays, paths))
     if not array_files:
-        if variables != from_arrays.Variables():
+        if given.views or (given.labels, given.mask, given.samples_in) != (None, None, None):
             raise ValueError(
                 "the arguments views=NAME, labels=NAME, mask=NAME and samples_in=SIDE are for .mat "
                 "and .npz files. For CSV files, use id_column, label_column, ignore_columns and "
                 "feature_columns."
             )
-        return from_tables.load(paths, columns)
+        return from_tables.load(paths, given, earlier)
     if len(paths) > 1:
         raise ValueError(
             f"{array_files[0]}: a file of arrays must hold all the views, and come alone. Only "
             "CSV files come one for each view."
         )
-    if id_column is not None or label_column is not None:
+    if given.id_column is not None or given.label_column is not None:
         raise ValueError(
             f"{paths[0]}: id_column and label_column are for CSV files. Name this file's variables "
             "with views=NAME, labels=NAME and mask=NAME."
         )
-    return from_arrays.load(paths[0], variables, columns)
+    return from_arrays.load(paths[0], given, earlier)
 
 
 def _paths(source: File | Sequence[File]) -> list[Path]:

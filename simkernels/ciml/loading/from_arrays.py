@@ -1,20 +1,18 @@
 """Views from the variables of a .mat or .npz file."""
 
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Literal
 
 import numpy as np
 
 from simkernels.batch import Floats
 from simkernels.ciml.loading import masks, variables
+from simkernels.ciml.loading.reading import Reading
 from simkernels.ciml.loading.result import Views, check_some_view, check_whole_rows
 from simkernels.ciml.loading.variables import Ambiguous
 from simkernels.files import matrices
 from simkernels.files.arrays import Array, Arrays, describe, find_ids, is_matrix, read_arrays
-from simkernels.files.columns import Choices
 from simkernels.files.names import means_y
 from simkernels.files.source import listed, naming
 
@@ -22,44 +20,46 @@ _SPLITS = ("train", "val", "test")
 _SPLIT = re.compile(r"[_.]?(?:(train)(?:ing)?|(val)(?:id(?:ation)?)?(?!u)|(test)(?:ing)?)_?", re.I)
 
 
-@dataclass(frozen=True)
-class Variables:
-    """What the user has said about the variables."""
-
-    views: Sequence[str] = ()
-    labels: str | Literal[False] | None = None
-    mask: str | Literal[False] | None = None
-    samples_in: str | None = None
-
-    def __post_init__(self) -> None:
-        if self.samples_in not in (None, "rows", "columns"):
-            raise ValueError(
-                f"pass samples_in='rows' or samples_in='columns', not {self.samples_in!r}."
-            )
-
-
-def load(path: Path, given: Variables, choices: Choices) -> Views:
+def load(path: Path, given: Reading, earlier: Reading) -> Views:
     arrays = read_arrays(path)
+    first = _parts(arrays, given if given.views else earlier)[0]
+    if _has_views_of(earlier, first, given):
+        given = given.with_variables_of(earlier, lambda name: bool(variables.members(first, name)))
+        given = given.with_columns_of(
+            earlier, lambda title: matrices.names_columns(title, earlier.widths, earlier)
+        )
     with naming(path):
         try:
             data = _stacked([_read(part, given) for part in _parts(arrays, given)])
-            return _with_chosen_columns(data, choices)
+            return _with_chosen_columns(data, given)
         except Ambiguous as error:
             raise ValueError(f"{error} {describe(arrays)}") from None
 
 
-def _with_chosen_columns(data: Views, choices: Choices) -> Views:
+def _has_views_of(earlier: Reading, arrays: Arrays, given: Reading) -> bool:
+    """Whether the views to be read have the names and the widths of the earlier ones."""
+    named = {name for wanted in given.views for name in variables.members(arrays, wanted)}
+    if not earlier.widths or named not in (set(), set(earlier.widths)):
+        return False
+    return all(
+        name in arrays and width in np.atleast_2d(arrays[name]).shape
+        for name, width in earlier.widths.items()
+    )
+
+
+def _with_chosen_columns(data: Views, given: Reading) -> Views:
     widths = dict(zip(data.view_names, data.view_sizes, strict=True))
-    for title in choices.titles():
-        if not matrices.names_columns(title, widths, choices):
+    for title in given.titles():
+        if not matrices.names_columns(title, widths, given):
             raise Ambiguous(
                 f"there is no column {title!r}. The first of a view is '{data.view_names[0]}:1'."
             )
-    views = zip(data.view_names, data.views, strict=True)
-    return replace(data, views=[matrices.features(*view, data.labels, choices) for view in views])
+    named = zip(data.view_names, data.views, strict=True)
+    views = [matrices.features(*view, data.labels, given) for view in named]
+    return replace(data, views=views, reading=replace(given, widths=widths))
 
 
-def _parts(arrays: Arrays, given: Variables) -> list[Arrays]:
+def _parts(arrays: Arrays, given: Reading) -> list[Arrays]:
     """The training, validation and test parts under common names, or else the file as one part."""
     parts: dict[str, Arrays] = {split: {} for split in _SPLITS}
     shared = {}
@@ -96,7 +96,7 @@ def _stacked(parts: list[Views]) -> Views:
     )
 
 
-def _read(arrays: Arrays, given: Variables) -> Views:
+def _read(arrays: Arrays, given: Reading) -> Views:
     axis = int(given.samples_in == "columns")
     single = {name for name, a in arrays.items() if a.ndim == 2 and a.shape[axis] == 1}
     longer = [a for name, a in arrays.items() if a.ndim > 1 and name not in single]
@@ -115,7 +115,7 @@ def _read(arrays: Arrays, given: Variables) -> Views:
     return replace(data, views=views, labels=labels, ids=ids[1] if ids else None)
 
 
-def _read_part(arrays: Arrays, given: Variables) -> Views:
+def _read_part(arrays: Arrays, given: Reading) -> Views:
     named = [name for wanted in given.views for name in variables.expand(arrays, wanted)]
     free = {name: array for name, array in arrays.items() if name not in {*named, given.mask}}
     labels, label_names = variables.find_labels(arrays, free, given.labels)

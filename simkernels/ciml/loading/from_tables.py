@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from simkernels.batch import Floats, Integers
+from simkernels.ciml.loading.reading import Reading
 from simkernels.ciml.loading.result import Views, check_some_view, check_whole_rows
 from simkernels.files import columns, names
 from simkernels.files.arrays import Array
@@ -23,8 +24,9 @@ class _Sheet:
     rows: Rows
 
 
-def load(paths: Sequence[Path], choices: Choices) -> Views:
-    tables = [read_table(path, choices.titles()) for path in paths]
+def load(paths: Sequence[Path], given: Reading, earlier: Reading) -> Views:
+    tables = [read_table(path, [*given.titles(), *earlier.titles()]) for path in paths]
+    choices = _completed(given, earlier, tables)
     with naming(listed(map(str, paths))):
         columns.check_titles(tables, choices)
     roles = share_ids(tables, [_roles(table, choices) for table in tables], choices)
@@ -62,7 +64,22 @@ def load(paths: Sequence[Path], choices: Choices) -> Views:
             [sheet.table.name(c) for c in sheet.roles.rest] if sheet.table.layout.header else None
             for sheet in with_features
         ],
+        choices,
     )
+
+
+def _completed(given: Reading, earlier: Reading, tables: Sequence[Table]) -> Reading:
+    """With the earlier choices, if the tables have its id and the widths that it counted in."""
+
+    def exists(title: str) -> bool:
+        return any(table.find(title) is not None for table in tables)
+
+    widths = {table.path.stem: table.layout.width for table in tables if not table.layout.header}
+    given = replace(given, widths=widths)
+    has_id = given.id_column or not earlier.id_column or exists(earlier.id_column)
+    if has_id and sorted(widths.values()) == sorted(earlier.widths.values()):
+        return given.with_columns_of(earlier, exists)
+    return given
 
 
 def _roles(table: Table, choices: Choices) -> Roles:

@@ -1,13 +1,14 @@
 """What `load_views` returns, and what it promises of every view."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from simkernels.batch import Floats
+from simkernels.ciml.loading.reading import Reading
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -17,6 +18,7 @@ class Views:
     ids: NDArray[np.str_] | None  # [n]
     view_names: list[str]
     feature_names: list[list[str] | None]
+    reading: Reading = field(default_factory=Reading)
 
     @property
     def view_sizes(self) -> list[int]:

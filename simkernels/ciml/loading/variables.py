@@ -41,9 +41,14 @@ def are_numbered(variables: Iterable[str]) -> bool:
     return len(set(map(_stem, ordered))) == 1 and numbers in counts
 
 
+def members(arrays: Arrays, wanted: str) -> list[str]:
+    """The variable of this name, or those in the cell array of this name."""
+    return in_order(name for name in arrays if wanted in (name, _cell(name)))
+
+
 def expand(arrays: Arrays, wanted: str) -> list[str]:
-    """The view of this name, or the views in the cell array of this name."""
-    found = in_order(name for name in arrays if wanted in (name, _cell(name)))
+    """The `members`, which must be views."""
+    found = members(arrays, wanted)
     if not found:
         raise Ambiguous(f"there is no variable for views={wanted!r}.")
     for name in found:
@@ -61,7 +66,7 @@ def find_labels(
     if given is False:
         return None, []
     if given is not None:
-        found = in_order(name for name in arrays if given in (name, _cell(name)))
+        found = members(arrays, given)
         if not found:
             raise Ambiguous(f"there is no variable for labels={given!r}.")
     else:

@@ -1,15 +1,10 @@
-"""`simkernels ciml fit | predict | evaluate`.
-
-The options that say how to read the files reach `load_views` through the command's context.
-"""
-
-from __future__ import annotations
+"""`simkernels ciml fit | predict | evaluate`."""
 
 from pathlib import Path
 from typing import Annotated
 
 import typer
-from typer import Argument, Context, Option
+from typer import Argument, Option
 
 from simkernels.cli.ciml import options
 from simkernels.cli.output import check_outputs, plain_console, say
@@ -18,39 +13,31 @@ app = typer.Typer(help="Classify samples that have several views.", no_args_is_h
 
 
 @app.command()
+@options.grouped
 def fit(
-    context: Context,
     files: options.Files,
     output: Annotated[Path, Option(help="Where to save the model.")] = Path("model.ciml"),
-    epochs: options.Epochs = None,
-    seed: options.Seed = 0,
-    sim: options.SimTerm = None,
-    settings: options.Settings = None,
-    device: options.Device = "cpu",
-    id_column: options.IdColumn = None,
-    label_column: options.LabelColumn = None,
-    ignore_column: options.IgnoreColumns = None,
-    feature_column: options.FeatureColumns = None,
-    views: options.ViewVariables = None,
-    labels: options.LabelVariable = None,
-    mask: options.MaskVariable = None,
-    samples_in: options.SamplesIn = None,
+    *,
+    training: options.Training,
+    reader: options.Reader,
 ) -> None:
     """Train on every sample, and save the model."""
     from simkernels.cli.ciml import common
 
     check_outputs(files, [output])
-    classifier = common.classifier(epochs, sim, settings, device)
-    data = common.read(files, context.params, needs_labels=True)
+    classifier = common.classifier(training)
+    data = common.read_labelled(files, reader)
     say(common.describe(data))
-    classifier.set_params(random_state=seed, verbose=plain_console(stderr=True).is_terminal)
+    classifier.set_params(
+        random_state=training.seed, verbose=plain_console(stderr=True).is_terminal
+    )
     classifier.fit(data, data.labels).save(output)
     say(f"Saved the model to {output}. For its accuracy, run `simkernels ciml evaluate`.")
 
 
 @app.command()
+@options.grouped
 def predict(
-    context: Context,
     model: Annotated[Path, Argument(help="A file that `fit` saved.")],
     files: options.Files,
     output: Annotated[Path, Option(help="Where to save the CSV.")] = Path("predictions.csv"),
@@ -58,14 +45,8 @@ def predict(
         bool, Option("--in-order", help="Take views that names cannot place in the order given.")
     ] = False,
     device: options.Device = "cpu",
-    id_column: options.IdColumn = None,
-    label_column: options.LabelColumn = None,
-    ignore_column: options.IgnoreColumns = None,
-    feature_column: options.FeatureColumns = None,
-    views: options.ViewVariables = None,
-    labels: options.LabelVariable = None,
-    mask: options.MaskVariable = None,
-    samples_in: options.SamplesIn = None,
+    *,
+    reader: options.Reader,
 ) -> None:
     """Write each sample's id, its predicted label and the probability of every class."""
     from simkernels.ciml import CIMLClassifier
@@ -73,14 +54,14 @@ def predict(
 
     check_outputs([model, *files], [output])
     classifier = CIMLClassifier.load(model, device)
-    data = common.read(files, context.params, needs_labels=False)
+    data = common.read(files, reader, predictions.fitted_reading(classifier))
     for note in predictions.save(classifier, data, in_order, output):
         say(note)
 
 
 @app.command()
+@options.grouped
 def evaluate(
-    context: Context,
     files: options.FilesOrDigits = None,
     splits: Annotated[int, Option(min=1, help="How many stratified 80/20 splits.")] = 10,
     baselines: Annotated[bool, Option(help="Whether to score simple models too.")] = True,
@@ -96,19 +77,9 @@ def evaluate(
     ] = False,
     tsne: Annotated[bool, Option("--tsne", help="Draw the test samples' Z.")] = False,
     figures: Annotated[Path, Option(help="The folder for the pictures.")] = Path(),
-    epochs: options.Epochs = None,
-    seed: options.Seed = 0,
-    sim: options.SimTerm = None,
-    settings: options.Settings = None,
-    device: options.Device = "cpu",
-    id_column: options.IdColumn = None,
-    label_column: options.LabelColumn = None,
-    ignore_column: options.IgnoreColumns = None,
-    feature_column: options.FeatureColumns = None,
-    views: options.ViewVariables = None,
-    labels: options.LabelVariable = None,
-    mask: options.MaskVariable = None,
-    samples_in: options.SamplesIn = None,
+    *,
+    training: options.Training,
+    reader: options.Reader,
 ) -> None:
     """Measure accuracy, precision and F1 over repeated splits, beside simple baselines."""
     from simkernels.ciml.evaluation import digit_views
@@ -117,13 +88,13 @@ def evaluate(
 
     wanted = ["curves"] * curves + ["tsne"] * tsne + [name.value for name in sweep or ()]
     paths = {name: figures / f"ciml-{name}.png" for name in wanted}
-    classifier = common.classifier(epochs, sim, settings, device)
-    data = common.read(files, context.params, needs_labels=True) if files else digit_views()
+    classifier = common.classifier(training)
+    data = common.read_labelled(files, reader) if files else digit_views()
     if paths:
         figures.mkdir(parents=True, exist_ok=True)
     check_outputs(files or [], list(paths.values()))
     say(("" if files else "scikit-learn's digits: ") + common.describe(data))
-    study = Study(classifier, data, seed)
+    study = Study(classifier, data, training.seed)
     study.compare(splits, baselines, ablation)
     for name, path in paths.items():
         drawing.save(study, name, sweep_splits, path)

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import ast
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 import simkernels as sk
-from simkernels.ciml import CIMLClassifier, Views, checks, load_views
-from simkernels.cli.ciml.options import Sim
+from simkernels.ciml import CIMLClassifier, Views, checks, loading
+from simkernels.ciml.loading.reading import Reading
+from simkernels.cli.ciml.options import Reader, Sim, Training
 from simkernels.cli.output import naming_options
 from simkernels.files.source import listed
 
@@ -23,20 +23,24 @@ _LOSSES = {
 _WITH_OWN_OPTION = {"view_sizes", "epochs", "random_state", "sim_loss", "device", "verbose"}
 
 
-def read(files: Sequence[Path], options: Mapping[str, Any], needs_labels: bool) -> Views:
+def read(files: Sequence[Path], options: Reader, earlier: Reading) -> Views:
+    given = Reading(
+        id_column=options.id_column,
+        label_column=options.label_column,
+        ignore_columns=options.ignore_column or (),
+        feature_columns=options.feature_column or (),
+        views=options.views or (),
+        labels=False if options.labels == "" else options.labels,
+        mask=False if options.mask == "" else options.mask,
+        samples_in=options.samples_in,
+    )
     with naming_options():
-        data = load_views(
-            files,
-            id_column=options["id_column"],
-            label_column=options["label_column"],
-            ignore_columns=options["ignore_column"] or (),
-            feature_columns=options["feature_column"] or (),
-            views=options["views"] or (),
-            labels=False if options["labels"] == "" else options["labels"],
-            mask=False if options["mask"] == "" else options["mask"],
-            samples_in=options["samples_in"],
-        )
-    if needs_labels and data.labels is None:
+        return loading.read(files, given, earlier)
+
+
+def read_labelled(files: Sequence[Path], options: Reader) -> Views:
+    data = read(files, options, Reading())
+    if data.labels is None:
         raise ValueError(
             f"{listed(map(str, files))}: no labels were found. Name them with --label-column for "
             "CSV files, or with --labels."
@@ -54,14 +58,13 @@ def describe(data: Views) -> str:
     return f"{len(data.views[0]):,} samples{classes}; views {listed(views)}."
 
 
-def classifier(
-    epochs: int | None, sim: Sim | None, settings: Sequence[str] | None, device: str
-) -> CIMLClassifier:
-    checks.device(device)
-    model = CIMLClassifier(device=device, sim_loss=_LOSSES[sim]() if sim else None)
-    model.set_params(epochs=epochs or model.epochs)
+def classifier(options: Training) -> CIMLClassifier:
+    checks.device(options.device)
+    sim_loss = _LOSSES[options.sim]() if options.sim else None
+    model = CIMLClassifier(device=options.device, sim_loss=sim_loss)
+    model.set_params(epochs=options.epochs or model.epochs)
     known = sorted(model.get_params().keys() - _WITH_OWN_OPTION)
-    for setting in settings or ():
+    for setting in options.settings or ():
         name, _, text = setting.partition("=")
         if name not in known:
             raise ValueError(f"--set {setting}: the settings are {', '.join(known)}.")
