@@ -153,6 +153,14 @@ def test_predict_reads_variables_as_fit_did(command):
         np.testing.assert_allclose(table.iloc[:, 2:], expected, atol=1e-6)
 
 
+def test_predict_prints_nothing_but_the_table_when_the_output_is_a_dash(command):
+    fit(command, *write("ab"))
+    code, out, err = command("ciml", "predict", "model.ciml", "a.csv", "b.csv", "--output", "-")
+    assert code == 0 and "100.0% of them equal" in err and not Path("-").exists()
+    Path("predictions.csv").write_text(out, encoding="utf-8")
+    check_predictions()
+
+
 def test_a_model_of_format_version_1_predicts_with_no_options(command):
     Path("model.ciml").write_bytes(VERSION_1.read_bytes())
     views, labels = blobs()
@@ -203,6 +211,11 @@ def test_evaluate_scores_the_baselines_and_the_ablation_and_draws(command, monke
         ("fit c.csv d.csv", "no labels were found"),
         ("fit a.csv b.csv --output a.csv", "an input too"),
         ("fit a.csv b.csv --output gone/model.ciml", "does not exist"),
+        ("fit a.csv b.csv --output -", "standard output"),
+        ("evaluate a.csv b.csv --curves --figures -", "standard output"),
+        ("fit a.csv b.csv --set hidden_sizes=[50000000,50000000]", "Lower hidden_sizes"),
+        (f"fit a.csv b.csv --set unique_dim={2**64}", "unique_dim must be at most"),
+        ("fit a.csv b.csv --epochs 1 --set learning_rate=1e300", "Lower learning_rate"),
         ("fit a.csv b.csv --set beta9=1", "the settings are"),
         ("fit a.csv b.csv --set beta1=high", "write a number"),
         ("fit a.csv b.csv --set beta1=-1", "beta1 must be"),

@@ -5,6 +5,7 @@ import json
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from ciml_data import blobs, tiny
 
 from simkernels.ciml import CIMLClassifier, baselines, storage
@@ -32,6 +33,37 @@ def test_none_or_a_mask_stands_for_a_view_that_every_sample_lacks(model):
 def test_a_missing_label_among_words_does_not_become_a_class():
     with pytest.raises(ValueError, match="missing"):
         tiny().fit(VIEWS, ["a", "b", np.nan] * 20)
+
+
+@pytest.mark.parametrize(
+    ("classes", "plain"),
+    [
+        (np.array([7, -1, 2**60 + 1], object), [7, -1, 2**60 + 1]),
+        (np.array([np.int64(4), np.int8(5), 6], object), [4, 5, 6]),
+        (np.array([4.0, 5, 6], object), [4.0, 5.0, 6.0]),
+        (np.array([True, False, True], object), [True, False, True]),
+        (np.array([b"a", b"b", b"c"], object), [b"a", b"b", b"c"]),
+        (pd.Series([2**60, 2**60 + 1, 3], dtype="Int64"), [2**60, 2**60 + 1, 3]),
+        (pd.Series([True, False, True], dtype="boolean"), [True, False, True]),
+    ],
+)
+def test_labels_held_as_objects_or_nullable_are_learnt_saved_and_scored(classes, plain, tmp_path):
+    labels = classes[LABELS]
+    tiny().fit(VIEWS, labels, validation=(VIEWS, labels)).save(tmp_path / "model.ciml")
+    model = CIMLClassifier.load(tmp_path / "model.ciml")
+    np.testing.assert_array_equal(model.predict(VIEWS), np.array(plain)[LABELS], strict=True)
+    assert model.score(VIEWS, labels) == model.history_[-1]["validation_accuracy"] == 1
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_fit_and_load_are_the_same_where_the_caller_has_turned_autograd_off(model, mode, tmp_path):
+    model.save(tmp_path / "model.ciml")
+    with mode():
+        fitted = tiny().fit(VIEWS, LABELS, validation=(VIEWS, LABELS))
+        loaded = CIMLClassifier.load(tmp_path / "model.ciml")
+    for other in (fitted, loaded):
+        np.testing.assert_array_equal(other.transform(VIEWS), model.transform(VIEWS))
+        assert not any(weights.is_inference() for weights in other.module_.parameters())
 
 
 @pytest.mark.parametrize(("labels", "cause"), [([0], "1 labels"), (["a"] * 60, "validation")])

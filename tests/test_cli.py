@@ -97,6 +97,13 @@ def test_a_bad_output_path_gives_one_line_before_any_training(command, tmp_path,
     assert cause in line and str(tmp_path / name) in line
 
 
+@pytest.mark.parametrize("arguments", ["demo", "paper", "report z.npy"])
+def test_a_picture_is_not_saved_under_the_name_of_a_dash(command, tmp_path, monkeypatch, arguments):
+    monkeypatch.chdir(tmp_path)
+    code, _, err = command(*arguments.split(), "--output", "-")
+    assert code == 1 and "standard output" in err and not list(tmp_path.iterdir())
+
+
 def test_the_demo_trains_on_a_long_tail_and_tests_on_other_images():
     data = training.long_tailed_digits(seed=0)
     sizes = data.train_y.bincount().tolist()

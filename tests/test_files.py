@@ -1,5 +1,7 @@
 """Files as people save them, read through the report's reader, and output that is safe to fail."""
 
+import os
+
 import numpy as np
 import pytest
 from scipy import sparse
@@ -146,6 +148,14 @@ def test_a_failed_write_leaves_the_old_file_and_nothing_else(tmp_path):
         draft.write_text("half")
         raise KeyboardInterrupt
     assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
+
+
+def test_a_pipe_is_written_through_its_link():
+    reader, writer = os.pipe()
+    with open(reader) as output:
+        with open(writer, "w"), replacing(f"/dev/fd/{writer}") as draft:
+            draft.write_text("new")
+        assert output.read() == "new"
 
 
 def test_a_write_keeps_a_link_and_the_file_s_mode(tmp_path):

@@ -7,6 +7,9 @@ import torch
 
 from simkernels import checks
 
+# Far beyond any memory, yet the size of every layer still fits in 64 bits.
+MOST_WIDTH = 2**26
+
 
 def count(name: str, value: object, least: int = 1) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
@@ -16,14 +19,20 @@ def count(name: str, value: object, least: int = 1) -> int:
     return int(value)
 
 
-def counts(name: str, values: object) -> tuple[int, ...]:
+def width(name: str, value: object) -> int:
+    if (checked := count(name, value)) > MOST_WIDTH:
+        raise ValueError(f"{name} must be at most {MOST_WIDTH:,}, but got {value}.")
+    return checked
+
+
+def widths(name: str, values: object) -> tuple[int, ...]:
     if not isinstance(values, Iterable):
         raise TypeError(f"{name} must be a sequence of integers, but got {values!r}.")
-    return tuple(count(f"each of {name}", value) for value in values)
+    return tuple(width(f"each of {name}", value) for value in values)
 
 
 def view_sizes(values: object) -> tuple[int, ...]:
-    sizes = counts("view_sizes", values)
+    sizes = widths("view_sizes", values)
     if len(sizes) < 2:
         raise ValueError(f"CIML needs at least two views, but got {len(sizes)}.")
     return sizes

@@ -10,16 +10,15 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
-import pandas as pd
 import torch
 from rich.console import Console
 from rich.progress import track
 from sklearn.base import BaseEstimator, ClassifierMixin, TransformerMixin
-from sklearn.utils import assert_all_finite, check_random_state, column_or_1d
-from sklearn.utils.multiclass import check_classification_targets
+from sklearn.metrics import accuracy_score
+from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from simkernels.ciml import checks, inputs, storage, training
+from simkernels.ciml import checks, inputs, labels, storage, training
 from simkernels.ciml.loading import Views
 from simkernels.ciml.loading.reading import Reading
 from simkernels.ciml.missing import fill_missing
@@ -106,12 +105,13 @@ class CIMLClassifier(ClassifierMixin, TransformerMixin, BaseEstimator):  # type:
             raise ValueError(f"view_sizes is {self.view_sizes}, but the views' widths are {sizes}.")
         self.n_features_in_ = sum(sizes)
         self.reading_ = X.reading if isinstance(X, Views) else Reading()
-        self.classes_, codes = _encode(y, len(views[0]))
+        self.classes_, codes = labels.encode(y, len(views[0]))
         self.scalings_ = [Scaling.fit(view) for view in views]
         samples = self._samples(views)
         held_out = None if validation is None else self._held_out(*validation)
         history = []
-        with training.seeded(self._seed(), device), torch.enable_grad():
+        with training.isolated(self._seed(), device):
+            training.reserve(self._build, device)
             module = self._build().to(device)
             epochs = training.train(
                 module,
@@ -143,6 +143,14 @@ class CIMLClassifier(ClassifierMixin, TransformerMixin, BaseEstimator):  # type:
     def transform(self, X: Any) -> Array:
         """Z = (Z_c, Z_u1, ..., Z_uv). The unique part of a missing view is 0."""
         return self._infer(X, "z").float().numpy()
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """The share of right predictions, for labels of every kind that `fit` takes."""
+        guesses = self.predict(X)
+        truth = labels.checked(y, len(guesses))
+        if truth.dtype.kind == guesses.dtype.kind == "S":
+            return float(np.average(guesses == truth, weights=sample_weight))
+        return float(accuracy_score(truth, guesses, sample_weight=sample_weight))
 
     def get_feature_names_out(self, input_features: Any = None) -> Array:
         """The columns of `transform`: "common_0", ..., "unique_1_0", ..."""
@@ -188,7 +196,7 @@ class CIMLClassifier(ClassifierMixin, TransformerMixin, BaseEstimator):  # type:
             ]
             weights = storage.under("module.", arrays)
             self._check_stored(weights)
-            with training.seeded(0, torch.device("cpu")):
+            with training.isolated(0, torch.device("cpu")):
                 module = self._build()
             module.load_state_dict({name: torch.tensor(v) for name, v in weights.items()})
             history = facts["history"]
@@ -243,10 +251,10 @@ class CIMLClassifier(ClassifierMixin, TransformerMixin, BaseEstimator):  # type:
 
     def _held_out(self, X: Any, y: Any) -> tuple[training.Samples, Array]:
         samples = self._prepare(X)
-        labels = _checked_labels(y, len(samples))
-        if not set(labels.tolist()) & set(self.classes_.tolist()):
+        truth = labels.checked(y, len(samples))
+        if not set(truth.tolist()) & set(self.classes_.tolist()):
             raise ValueError("None of the labels in validation is among the labels in y.")
-        return samples, labels
+        return samples, truth
 
     def _infer(self, X: Any, field: str) -> torch.Tensor:
         check_is_fitted(self)
@@ -254,34 +262,5 @@ class CIMLClassifier(ClassifierMixin, TransformerMixin, BaseEstimator):  # type:
         return training.infer(self.module_, self._prepare(X), field)
 
     def _labels(self, logits: torch.Tensor) -> Array:
-        labels: Array = self.classes_[logits.argmax(dim=1).numpy()]
-        return labels
-
-
-def _checked_labels(y: Any, rows: int) -> Array:
-    if y is None:
-        raise ValueError("CIMLClassifier requires y to be passed, but the target y is None.")
-    # Looked for first, since NumPy would turn a NaN among words into the word "nan".
-    if isinstance(y, list | tuple) and pd.isna(np.array(y, dtype=object)).any():
-        raise ValueError(
-            "y must hold labels of one kind, none of them missing, but has NaN or None."
-        )
-    labels: Array = column_or_1d(y.cpu() if isinstance(y, torch.Tensor) else y, warn=True)
-    if len(labels) != rows:
-        raise ValueError(f"y has {len(labels)} labels, but the views have {rows} rows.")
-    assert_all_finite(labels, input_name="y")
-    return labels
-
-
-def _encode(y: Any, rows: int) -> tuple[Array, Array]:
-    """The distinct labels, and each row's index into them."""
-    labels = _checked_labels(y, rows)
-    try:
-        classes, codes = np.unique(labels, return_inverse=True)
-    except TypeError as error:
-        raise TypeError(f"y must hold labels of one kind, none of them missing: {error}") from None
-    if labels.dtype.kind != "S":  # scikit-learn refuses bytes, which HDF5 files are full of
-        check_classification_targets(labels)
-    if len(classes) < 2:
-        raise ValueError("y has only one class, and a classifier needs at least two.")
-    return classes, codes
+        guesses: Array = self.classes_[logits.argmax(dim=1).numpy()]
+        return guesses

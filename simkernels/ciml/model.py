@@ -93,8 +93,8 @@ class CIML(nn.Module):
                 f"sim_loss must be a loss such as sk.GraphCutLoss(), but got {sim_loss!r}."
             )
         self.n_classes = checks.count("n_classes", n_classes, least=2)
-        self.common_dim = checks.count("common_dim", common_dim)
-        self.unique_dim = checks.count("unique_dim", unique_dim)
+        self.common_dim = checks.width("common_dim", common_dim)
+        self.unique_dim = checks.width("unique_dim", unique_dim)
         self.label_smoothing = checks.share("label_smoothing", label_smoothing)
         self.beta1, self.beta2 = non_negative("beta1", beta1), non_negative("beta2", beta2)
         self.beta3, self.beta4 = non_negative("beta3", beta3), non_negative("beta4", beta4)
@@ -102,7 +102,7 @@ class CIML(nn.Module):
         self.mine_weight = non_negative("mine_weight", mine_weight)
         self.sim_loss, self.sim_weight = sim_loss, non_negative("sim_weight", sim_weight)
         rate = checks.share("dropout", dropout)
-        top = checks.count("classifier_size", classifier_size)
+        top = checks.width("classifier_size", classifier_size)
 
         widths = [self.common_dim] + [self.unique_dim] * views
         names = ["common", *(f"unique_{view + 1}" for view in range(views))]
@@ -119,7 +119,7 @@ class CIML(nn.Module):
 
         self.encoders = None if encoders is None else nn.ModuleList(encoders)
         # Each view's network gives f_i, and the mean and log variance of its Z_u.
-        layers = (*checks.counts("hidden_sizes", hidden_sizes), self.common_dim + 2 * widest)
+        layers = (*checks.widths("hidden_sizes", hidden_sizes), self.common_dim + 2 * widest)
         self.networks = ViewNetworks(self.view_sizes, layers, rate)
         # With no gain, C can raise its entropy only by agreement and by using every direction.
         self.bound = BatchNorm(views * self.common_dim, affine=False)

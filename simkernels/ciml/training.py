@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -32,7 +32,7 @@ class Samples:
 
 
 @contextlib.contextmanager
-def seeded(seed: int, device: torch.device) -> Iterator[None]:
+def _seeded(seed: int, device: torch.device) -> Iterator[None]:
     """Seeds torch on the CPU and on `device`, and restores both afterwards."""
     devices = [] if device.type == "cpu" else [device]
     with torch.random.fork_rng(devices, device_type=device.type):
@@ -42,6 +42,28 @@ def seeded(seed: int, device: torch.device) -> Iterator[None]:
             state = torch.Generator(device).manual_seed(seed).get_state()
             torch.get_device_module(device).set_rng_state(state, device)
         yield
+
+
+@contextlib.contextmanager
+def isolated(seed: int, device: torch.device) -> Iterator[None]:
+    """For building and training: seeded, and with autograd on whatever the caller's mode."""
+    try:
+        with _seeded(seed, device), torch.inference_mode(False), torch.enable_grad():
+            yield
+    except RuntimeError as error:
+        if not isinstance(error, torch.OutOfMemoryError) and "CPUAllocator" not in str(error):
+            raise
+        raise MemoryError(
+            "The network does not fit in memory. Lower hidden_sizes, classifier_size, common_dim, "
+            "unique_dim or batch_size."
+        ) from error
+
+
+def reserve(build: Callable[[], CIML], device: torch.device) -> None:
+    """Asks for the weights' memory at once. In pieces, Linux would grant it and then kill us."""
+    with torch.device("meta"):
+        count = sum(weights.numel() for weights in build().parameters())
+    torch.empty(4, count, device=device)  # the weights, their gradients and AdamW's two moments
 
 
 def train(
@@ -78,8 +100,12 @@ def train(
                 accuracy = (output.logits.argmax(dim=1) == truth).float().mean()
                 records.append(torch.stack([output.loss, accuracy, *output.terms.values()]))
         means = torch.stack(records).mean(dim=0).tolist()
-        if not math.isfinite(means[0]):
-            raise ValueError(f"The loss is not finite in epoch {epoch}. Lower learning_rate.")
+        # The loss does not show what the epoch's last step did to the weights.
+        weights = model.state_dict().values()
+        if not (math.isfinite(means[0]) and all(w.isfinite().all() for w in weights)):
+            raise ValueError(
+                f"The loss or a weight is not finite in epoch {epoch}. Lower learning_rate."
+            )
         yield dict(zip(["loss", "accuracy", *output.terms], means, strict=True))
 
 

@@ -25,6 +25,6 @@ def main() -> None:
     """Run a command. Bad input gives one line and exit code 1, not a traceback."""
     try:
         app(prog_name="simkernels")
-    except (ValueError, TypeError, OSError) as error:
+    except (ValueError, TypeError, OSError, MemoryError, OverflowError) as error:
         typer.echo(f"error: {' '.join(str(error).splitlines())}", err=True)
         sys.exit(1)

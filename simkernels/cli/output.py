@@ -10,6 +10,7 @@ from rich.console import Console
 
 from simkernels.files.atomic import check_writable
 
+STDOUT = Path("-")
 _ARGUMENT = re.compile(r"(?<= )((?:id|label|ignore|feature)_column)s?(?=[ ,]|\.(?!\w)|$)")
 _KEYWORD = re.compile(r"(?<= )(views|labels|mask|samples_in)=(False)?")
 
@@ -44,10 +45,23 @@ def naming_options() -> Iterator[None]:
         raise ValueError(_ARGUMENT.sub(option, text)) from error
 
 
+def check_not_stdout(path: Path) -> None:
+    if path == STDOUT:
+        raise ValueError("-: this output cannot go to the standard output. Give it a name.")
+
+
+def make_folder(path: Path) -> None:
+    check_not_stdout(path)
+    if path.exists() and not path.is_dir():
+        raise NotADirectoryError(f"cannot save figures in {path}: it is not a directory")
+    path.mkdir(parents=True, exist_ok=True)
+
+
 def check_outputs(inputs: Iterable[Path | None], outputs: Iterable[Path | None]) -> None:
     """Refuses before the work, not after it."""
     used = {path.resolve() for path in inputs if path}
     for path in filter(None, outputs):
+        check_not_stdout(path)
         if path.resolve() in used:
             raise ValueError(f"{path}: this file is in use, as an input too or as another output.")
         check_writable(path)

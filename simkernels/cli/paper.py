@@ -12,7 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from simkernels.analysis import paper
-from simkernels.cli.output import plain_console, say
+from simkernels.cli.output import make_folder, plain_console, say
 from simkernels.files.atomic import replacing
 
 
@@ -28,9 +28,7 @@ def run(
     from simkernels.cli import paper_figures
 
     names = paper.EXPERIMENTS if experiment is None else [paper.check_experiment(experiment)]
-    if output.exists() and not output.is_dir():
-        raise NotADirectoryError(f"cannot save figures in {output}: it is not a directory")
-    output.mkdir(parents=True, exist_ok=True)
+    make_folder(output)
     console = plain_console()
     console.print(f'The experiments of "{paper.TITLE}".')
     console.print("Each of our numbers is followed by the paper's, in parentheses.")

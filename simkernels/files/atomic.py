@@ -21,8 +21,8 @@ def check_writable(path: str | os.PathLike[str]) -> Path:
 def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
     """Yield a temporary path of the same name, which replaces `path` if the block succeeds."""
     target = check_writable(path)
-    if target.exists() and not target.is_file():
-        yield target  # A device or a pipe holds nothing to lose, and must not be replaced.
+    if os.path.exists(path) and not os.path.isfile(path):
+        yield Path(path)  # A device or a pipe holds nothing to lose, and must not be replaced.
         return
     # Beside the target, because a rename is atomic only within one file system.
     with TemporaryDirectory(prefix=".writing-", dir=target.parent) as folder:

@@ -7,7 +7,7 @@ import typer
 from typer import Argument, Option
 
 from simkernels.cli.ciml import options
-from simkernels.cli.output import check_outputs, plain_console, say
+from simkernels.cli.output import STDOUT, check_outputs, make_folder, plain_console, say
 
 app = typer.Typer(help="Classify samples that have several views.", no_args_is_help=True)
 
@@ -40,7 +40,9 @@ def fit(
 def predict(
     model: Annotated[Path, Argument(help="A file that `fit` saved.")],
     files: options.Files,
-    output: Annotated[Path, Option(help="Where to save the CSV.")] = Path("predictions.csv"),
+    output: Annotated[Path, Option(help="Where to save the CSV; - prints it.")] = Path(
+        "predictions.csv"
+    ),
     in_order: Annotated[
         bool, Option("--in-order", help="Take views that names cannot place in the order given.")
     ] = False,
@@ -52,11 +54,11 @@ def predict(
     from simkernels.ciml import CIMLClassifier
     from simkernels.cli.ciml import common, predictions
 
-    check_outputs([model, *files], [output])
+    check_outputs([model, *files], [] if output == STDOUT else [output])
     classifier = CIMLClassifier.load(model, device)
     data = common.read(files, reader, predictions.fitted_reading(classifier))
     for note in predictions.save(classifier, data, in_order, output):
-        say(note)
+        say(note, stderr=output == STDOUT)
 
 
 @app.command()
@@ -91,7 +93,7 @@ def evaluate(
     classifier = common.classifier(training)
     data = common.read_labelled(files, reader) if files else digit_views()
     if paths:
-        figures.mkdir(parents=True, exist_ok=True)
+        make_folder(figures)
     check_outputs(files or [], list(paths.values()))
     say(("" if files else "scikit-learn's digits: ") + common.describe(data))
     study = Study(classifier, data, training.seed)

@@ -5,15 +5,20 @@ from __future__ import annotations
 import csv
 import re
 import shlex
+import sys
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import TextIO
 
 import numpy as np
 
 from simkernels.ciml import CIMLClassifier, Views
 from simkernels.ciml.inputs import UnmatchedViews
 from simkernels.ciml.loading.reading import Reading
+from simkernels.cli.output import STDOUT
 from simkernels.files.atomic import replacing
 
 _FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
@@ -42,13 +47,12 @@ def save(classifier: CIMLClassifier, data: Views, in_order: bool, path: Path) ->
     probabilities = _probabilities(classifier, data, in_order)
     guesses = classifier.classes_[probabilities.argmax(axis=1)]
     ids = range(1, len(guesses) + 1) if data.ids is None else data.ids
-    # The byte-order mark is how Excel tells UTF-8.
-    with replacing(path) as draft, draft.open("w", encoding="utf-8-sig", newline="") as file:
-        writer = csv.writer(file)
+    with _opened(path) as file:
+        writer = csv.writer(file, lineterminator="\n" if path == STDOUT else "\r\n")
         writer.writerow(["id", "label", *(as_text(f"p({c})") for c in classifier.classes_)])
         for id_, guess, row in zip(ids, guesses, probabilities, strict=True):
             writer.writerow([as_text(id_), as_text(guess), *(f"{p:.6f}" for p in row)])
-    notes = [f"Saved {len(guesses):,} predictions to {path}."]
+    notes = [] if path == STDOUT else [f"Saved {len(guesses):,} predictions to {path}."]
     if options := _as_options(data.reading):
         notes.append(f"The input was read with {options}.")
     if data.labels is not None:
@@ -56,6 +60,16 @@ def save(classifier: CIMLClassifier, data: Views, in_order: bool, path: Path) ->
         agreement = np.mean(guesses.astype(str) == data.labels.astype(str))
         notes.append(f"{agreement:.1%} of them equal the labels in the input.")
     return notes
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[TextIO]:
+    if path == STDOUT:
+        yield sys.stdout
+        return
+    # The byte-order mark is how Excel tells UTF-8.
+    with replacing(path) as draft, draft.open("w", encoding="utf-8-sig", newline="") as file:
+        yield file
 
 
 def _as_options(reading: Reading) -> str:

@@ -9,7 +9,14 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from simkernels.cli.output import check_outputs, naming_options, picture_format, plain_console, say
+from simkernels.cli.output import (
+    STDOUT,
+    check_outputs,
+    naming_options,
+    picture_format,
+    plain_console,
+    say,
+)
 
 
 def run(
@@ -42,7 +49,7 @@ def run(
     from simkernels.files.embeddings import read_embeddings
     from simkernels.files.source import naming
 
-    json_to_terminal = str(json) == "-"
+    json_to_terminal = json == STDOUT
     json = None if json_to_terminal else json
     output = (output or Path(f"{file.stem}.report.png")) if picture else None
     check_outputs([file, labels], [json, output])
