@@ -48,6 +48,8 @@ SAME = {
     "padded title": "Run 7,,\n,,\n" + CLEAN,
     "sep line": "sep=;\n" + CLEAN.replace(",", ";"),
     "trailing separator": CLEAN.replace("\n", ",\n"),
+    "trailing separators in the header alone": CLEAN.replace("y\n", "y,,\n"),
+    "an empty row below the header": with_column("id", "pqrs").replace("y\n", "y\n\n"),
     "no header": CLEAN.partition("\n")[2].replace("NA", "NA "),
     "numbered header": CLEAN.replace("x,y", "0,1"),
     "index": with_column("", [0, 1, 2, 3]),
@@ -78,8 +80,13 @@ REFUSED = {
     "'5%' is not a number": with_column("share", ["5%", "6%", "7%", "8%"]),
     "row 3 has a value in column 4": CLEAN.replace("1200.5", "1,200.5"),
     "row 3, column 'label' is empty": CLEAN.replace("NA", "", 1),
+    "row 2, column 'label' is empty": "x,y,label\n0.5,1.5\n2.5",
     "summary": CLEAN + "Total,1205,3.125\n",
     "letter case": CLEAN.replace("café", "Café", 1),
+    "'red oak' .row 4. and 'red.xa0oak' .row 2.": CLEAN.replace("café", "red oak").replace(
+        " ", "\xa0", 1
+    ),
+    "width": CLEAN.replace("NA", "\uff2e\uff21", 1),
     "cut short": CLEAN + '"caf',
     "'fold' may not be a feature": with_column("fold", [0, 0, 1, 1]),
     "any of 'class', 'label'": with_column("class", [0, 0, 1, 1]),

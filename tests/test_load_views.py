@@ -92,6 +92,13 @@ def test_an_npz_file_with_ids_and_words(tmp_path):
     assert (data.view_names, data.ids[0], data.labels.tolist()) == (["a", "b"], "100", list(words))
 
 
+def test_labels_and_ids_saved_as_utf_8_bytes_become_text(tmp_path):
+    words, ids = np.array(["", "chêne", "orme", "frêne"])[Y], [f"é{i}" for i in range(12)]
+    np.savez(tmp_path / "data.npz", a=A, b=B, y=np.char.encode(words), id=np.char.encode(ids))
+    data = load_views(tmp_path / "data.npz")
+    assert (data.labels.tolist(), data.ids.tolist()) == (words.tolist(), ids)
+
+
 def test_no_labels_one_hot_labels_and_a_view_of_one_feature(load):
     data = load({"X": cell(A.T, B.T, A[:, :1])})
     assert_views(data, A, B, A[:, :1])
@@ -247,6 +254,7 @@ def test_an_id_or_a_label_is_not_taken_as_a_feature(join, table):
         ("id,t\n7,0.5\n,0.5\nNA,0.5\n", "row 3, column 'id' is empty"),
         ("id,t\n7,0.5\nnew,0.5\n", "row 3 of .* has no label"),
         ("id,t\n7,0.5\nna,0.5\n", "spelt 'NA'"),
+        ("id,t\n7,0.5\n\uff2e\uff21,0.5\n", "spelt 'NA'"),
         ("t,u\n0.5,0.5\n1.5,0.5\n2.5,0.5\n", "no id column"),
         ("id,t\np,0.5\nq,0.5\n", "none of its ids"),
         ("id,t,shade\n7,0.5,red\nNA,0.5,red\n", "'shade' holds no numbers"),

@@ -72,6 +72,13 @@ def is_binary(array: Array) -> bool:
     return bool(((array == 0) | (array == 1)).all())
 
 
+def as_text(array: Array) -> Array:
+    """Without the spaces around it, with which MATLAB pads its rows of characters."""
+    if array.dtype.kind == "S":
+        array = np.char.decode(array, errors="backslashreplace")
+    return np.char.strip(array.astype(str))
+
+
 def label_candidates(arrays: Arrays, sizes: Collection[int] | None = None) -> list[str]:
     """The vectors that are named as labels, or else those in which text or whole numbers repeat.
 
@@ -94,7 +101,7 @@ def check_no_missing_label(labels: Array, place: Callable[[int], str]) -> None:
     """Refuse text that stands for no value. `place` words a row, counted from 0."""
     if labels.dtype.kind not in "US":
         return
-    text = np.char.strip(labels if labels.dtype.kind == "U" else _decoded(labels))
+    text = as_text(labels)
     distinct = set(np.unique(text).tolist())
     real = distinct.difference(_NO_LABEL)
     marks = distinct - real - set(() if real and all(map(is_number, real)) else _ALSO_WORDS)
@@ -109,7 +116,7 @@ def check_no_missing_label(labels: Array, place: Callable[[int], str]) -> None:
 def find_ids(arrays: Arrays, size: int, given: str | None = None) -> tuple[str, Array] | None:
     """The one vector that names each sample: any such text, or numbers under a name like `id`."""
     found = [
-        (name, np.char.strip(array.ravel().astype(int if is_numeric(array) else str).astype(str)))
+        (name, as_text(array.ravel().astype(int) if is_numeric(array) else array.ravel()))
         for name, array in arrays.items()
         if array.size == size
         and size in array.shape
@@ -121,13 +128,9 @@ def find_ids(arrays: Arrays, size: int, given: str | None = None) -> tuple[str, 
     return found[0] if len(found) == 1 else None
 
 
-def _decoded(text: Array) -> Array:
-    return np.char.decode(text, errors="backslashreplace")
-
-
 def _read_numpy(path: Path) -> dict[str, Any]:
     with path.open("rb") as file:
-        if not file.read(6).startswith((b"\x93NUMPY", b"PK")):
+        if not file.read(6).startswith((b"\x93NUMPY", b"PK\3\4", b"PK\5\6")):
             raise ValueError("this is not a NumPy file. Write it with numpy.save or numpy.savez.")
         file.seek(0)
         with _explained("NumPy"):

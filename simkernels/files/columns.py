@@ -113,12 +113,12 @@ def read_labels(table: Table, column: int) -> NDArray[Any]:
     seen: dict[str, int] = {}
     for label, position in zip(distinct.tolist(), firsts.tolist(), strict=True):
         # Single letters are exempt: in character recognition, a and A are two classes.
-        other = seen.setdefault(label.casefold() if len(label) > 1 else label, position)
+        other = seen.setdefault(names.key(label) if len(label) > 1 else label, position)
         if other != position:
             raise ValueError(
                 f"the labels {str(labels[other])!r} (row {table.row_number(other)}) and {label!r} "
-                f"(row {table.row_number(position)}) differ only in letter case. Spell them alike, "
-                "or if they are two classes, rename one."
+                f"(row {table.row_number(position)}) differ only in letter case, width or "
+                "spaces. Spell them alike, or if they are two classes, rename one."
             )
     return as_classes(labels)
 

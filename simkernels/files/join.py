@@ -171,7 +171,7 @@ def _check_ids_meet(files: Sequence[Rows]) -> None:
     spellings: dict[str, tuple[str, int, int]] = {}
     for number, ids in enumerate(lists):
         for position, id_ in enumerate(ids):
-            loose = re.sub(r"^0+(?=\d)|[.,]0+$", "", id_.casefold())
+            loose = re.sub(r"^0+(?=\d)|[.,]0+$", "", names.key(id_))
             other, its_file, its_position = spellings.setdefault(loose, (id_, number, position))
             if other not in sets[number] and id_ not in sets[its_file]:
                 raise ValueError(

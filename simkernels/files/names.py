@@ -12,8 +12,8 @@ _BOOKKEEPING = r"folds?|splits?|set|subset|batch|cluster|pred|prediction|predict
 
 
 def key(name: str) -> str:
-    """The form in which typed names are compared."""
-    return unicodedata.normalize("NFC", name).strip().casefold()
+    """The form in which typed names are compared: without case, width or kinds of space."""
+    return " ".join(unicodedata.normalize("NFKC", name).split()).casefold()
 
 
 def words(name: str) -> str:

@@ -3,7 +3,7 @@
 import re
 import warnings
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
@@ -97,7 +97,9 @@ class Table:
 
     def text(self, column: int) -> NDArray[np.str_]:
         """The cells as typed, less the spaces around them. It takes a second pass to keep 007."""
-        cells = _read(self.path, self.layout, usecols=[column], dtype=str, na_filter=False)[column]
+        # From the header on, since `usecols` needs a row as wide as the table.
+        layout = replace(self.layout, skipped=self.layout.skipped - bool(self.layout.header))
+        cells = _read(self.path, layout, usecols=[column], dtype=str, na_filter=False)[column]
         typed = cells.loc[self.frame.index].fillna("").str.strip().str.normalize("NFC")
         return np.array(typed.tolist(), dtype=str)
 

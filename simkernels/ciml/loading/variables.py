@@ -13,6 +13,7 @@ from simkernels.files import names
 from simkernels.files.arrays import (
     Array,
     Arrays,
+    as_text,
     check_no_missing_label,
     is_binary,
     is_matrix,
@@ -131,7 +132,7 @@ def _classes(name: str, array: Array) -> Array:
     if len(axes) == 1:
         return np.asarray(array.argmax(axis=axes[0]))
     if is_vector(array) and array.dtype.kind in "US":
-        text = np.char.strip(array.ravel().astype(str))  # MATLAB pads its rows of characters.
+        text = as_text(array.ravel())
         check_no_missing_label(text, lambda sample: f"sample {sample + 1} of {name}")
         return text
     if is_vector(array) and is_whole(array):
