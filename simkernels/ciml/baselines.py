@@ -11,7 +11,8 @@ from sklearn.model_selection import GridSearchCV, KFold, StratifiedKFold
 from sklearn.pipeline import make_pipeline
 from sklearn.svm import SVC
 
-from simkernels.ciml.scaling import Array, Scaling
+from simkernels.ciml.scaling import Scaling
+from simkernels.files.arrays import Array
 
 SVM = "RBF SVM, tuned"
 # The SVM holds the similarity of every pair of training rows.

@@ -23,7 +23,8 @@ from simkernels.ciml.loading import Views
 from simkernels.ciml.loading.reading import Reading
 from simkernels.ciml.missing import fill_missing
 from simkernels.ciml.model import CIML, EmbeddingLoss
-from simkernels.ciml.scaling import Array, Scaling
+from simkernels.ciml.scaling import Scaling
+from simkernels.files.arrays import Array
 
 
 class CIMLClassifier(ClassifierMixin, TransformerMixin, BaseEstimator):  # type: ignore[misc]
@@ -100,7 +101,7 @@ class CIMLClassifier(ClassifierMixin, TransformerMixin, BaseEstimator):  # type:
             self.__dict__.pop(name, None)
         device = checks.device(self.device)
         views, self.layouts_ = self._read(X, self.view_sizes, reset=True)
-        sizes = [layout.size for layout in self.layouts_]
+        sizes = self._sizes()
         if self.view_sizes is not None and list(checks.view_sizes(self.view_sizes)) != sizes:
             raise ValueError(f"view_sizes is {self.view_sizes}, but the views' widths are {sizes}.")
         self.n_features_in_ = sum(sizes)
@@ -186,7 +187,7 @@ class CIMLClassifier(ClassifierMixin, TransformerMixin, BaseEstimator):  # type:
             self = cls(**settings, device=device)
             self.classes_ = storage.decode_labels(facts["classes"])
             self.layouts_ = [inputs.Layout(**view) for view in facts["views"]]
-            self.n_features_in_ = sum(layout.size for layout in self.layouts_)
+            self.n_features_in_ = sum(self._sizes())
             self.reading_ = Reading(**facts["reading"])
             if facts["joined_columns"]:
                 self.feature_names_in_ = np.array(facts["joined_columns"], dtype=object)
@@ -219,9 +220,11 @@ class CIMLClassifier(ClassifierMixin, TransformerMixin, BaseEstimator):  # type:
         shared = inspect.signature(CIML).parameters.keys() - {"view_sizes"}
         return {name: v for name, v in self.get_params(deep=False).items() if name in shared}
 
+    def _sizes(self) -> list[int]:
+        return [layout.size for layout in self.layouts_]
+
     def _build(self) -> CIML:
-        sizes = [layout.size for layout in self.layouts_]
-        return CIML(sizes, len(self.classes_), **self._module_settings()).float()
+        return CIML(self._sizes(), len(self.classes_), **self._module_settings()).float()
 
     def _adopt(self, module: CIML, history: list[dict[str, float]]) -> None:
         self.module_, self.parts_, self.history_ = module.eval(), module.parts, history
@@ -246,7 +249,7 @@ class CIMLClassifier(ClassifierMixin, TransformerMixin, BaseEstimator):  # type:
         return training.Samples(*fill_missing([torch.from_numpy(view) for view in scaled]))
 
     def _prepare(self, X: Any) -> training.Samples:
-        views, given = self._read(X, [layout.size for layout in self.layouts_], reset=False)
+        views, given = self._read(X, self._sizes(), reset=False)
         return self._samples(inputs.line_up(views, given, self.layouts_))
 
     def _held_out(self, X: Any, y: Any) -> tuple[training.Samples, Array]:

@@ -12,7 +12,7 @@ from sklearn.model_selection import train_test_split
 
 from simkernels.ciml.classifier import CIMLClassifier
 from simkernels.ciml.loading import Views
-from simkernels.ciml.scaling import Array
+from simkernels.files.arrays import Array
 
 TEST_SHARE = 0.2
 

@@ -15,7 +15,7 @@ from sklearn.utils import check_array
 
 from simkernels.ciml import checks
 from simkernels.ciml.loading import Views
-from simkernels.ciml.scaling import Array
+from simkernels.files.arrays import Array
 from simkernels.files.source import listed, naming
 
 # A longer list whose entries so far are all flat is taken for rows, without a look at the rest.

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 
-Array: TypeAlias = NDArray[Any]
+from simkernels.files.arrays import Array
 
 # In standard deviations. A value far outside the training range must not drown the other columns.
 LIMIT = 10.0

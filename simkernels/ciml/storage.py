@@ -17,7 +17,7 @@ import safetensors
 import safetensors.numpy
 
 import simkernels
-from simkernels.ciml.scaling import Array
+from simkernels.files.arrays import Array
 from simkernels.files.atomic import replacing
 from simkernels.files.source import check_file
 from simkernels.settings import Configured

@@ -169,9 +169,8 @@ def _mahalanobis(figure: Figure, result: Result) -> None:
         mi, distance = table.columns.values()
         _curve(curve, distance, mi, color=GREEN)
         for setting, x, y in zip(table.settings, distance.ours, mi.ours, strict=True):
-            offset = (
-                (-4, 11) if setting == table.settings[0] else (11, 8)
-            )  # the first two are close
+            # The first two points are close.
+            offset = (-4, 11) if setting == table.settings[0] else (11, 8)
             _tag(curve, f"{setting}{unit}", (x, y), offset, size=9)
         curve.set(title=f"By {table.varied}", xlabel="Mahalanobis separation", ylabel="LogDetMI")
         curve.margins(0.06, 0.12)

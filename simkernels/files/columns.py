@@ -3,14 +3,13 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
 from simkernels.files import names
-from simkernels.files.arrays import check_no_missing_label, is_whole
+from simkernels.files.arrays import Array, check_no_missing_label, is_whole
 from simkernels.files.doubts import doubtful_column
 from simkernels.files.layout import is_number
 from simkernels.files.source import listed
@@ -106,7 +105,7 @@ def read_ids(table: Table, column: int | None) -> NDArray[np.str_] | None:
     return ids
 
 
-def read_labels(table: Table, column: int) -> NDArray[Any]:
+def read_labels(table: Table, column: int) -> Array:
     labels = _filled_text(table, column, "a label")
     check_no_missing_label(labels, lambda position: table.cell(position, column))
     distinct, firsts = np.unique(labels, return_index=True)
@@ -123,7 +122,7 @@ def read_labels(table: Table, column: int) -> NDArray[Any]:
     return as_classes(labels)
 
 
-def as_classes(labels: NDArray[np.str_]) -> NDArray[Any]:
+def as_classes(labels: NDArray[np.str_]) -> Array:
     """Integers if every label is a whole number written plainly, and otherwise text as typed."""
     distinct, codes = np.unique(labels, return_inverse=True)
     plain = pd.Series(distinct).str.fullmatch(r"(0|-?[1-9][0-9]{0,14})(\.0+(e\+00)?)?")
@@ -134,7 +133,7 @@ def as_classes(labels: NDArray[np.str_]) -> NDArray[Any]:
 
 
 def read_features(
-    table: Table, roles: Roles, choices: Choices, labels: NDArray[Any] | None
+    table: Table, roles: Roles, choices: Choices, labels: Array | None
 ) -> NDArray[np.float64]:
     """The numbers in `roles.rest`, refused if a column of them looks like an id or a label."""
     if not roles.rest:
@@ -181,8 +180,7 @@ def _is_id(table: Table, column: int) -> bool:
     if names.words(name) == "id":
         return True
     # A refractive index has fractions, and a name that many rows share is a label.
-    has_fractions = cells.dtype.kind == "f" and not is_whole(cells.to_numpy())
-    return not has_fractions and cells.nunique() > len(cells) / 2
+    return not table.has_fractions(column) and cells.nunique() > len(cells) / 2
 
 
 def _filled_text(table: Table, column: int, what: str) -> NDArray[np.str_]:

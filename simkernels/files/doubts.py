@@ -1,21 +1,19 @@
 """Whether a column of a table or of an array is an id or a label, rather than a feature."""
 
 from collections.abc import Collection, Sequence
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from simkernels.files import names
-from simkernels.files.arrays import is_whole
+from simkernels.files.arrays import Array, is_whole
 from simkernels.files.source import listed
 
 _GLANCE = 256  # rows: enough to clear nearly every real feature, before a pass over all of them
 
 
 def doubtful_column(
-    values: NDArray[Any],
-    labels: NDArray[Any] | None,
+    values: Array,
+    labels: Array | None,
     vouched: Collection[int],
     titles: Sequence[str],
     *,
@@ -58,18 +56,16 @@ def doubtful_column(
     return None
 
 
-def numbers_rows(values: NDArray[Any]) -> bool:
+def numbers_rows(values: Array) -> bool:
     """Whether they are consecutive whole numbers, in any order."""
     return is_whole(values) and bool((np.diff(np.sort(values)) == 1).all())
 
 
-def _all_differ(values: NDArray[Any]) -> bool:
+def _all_differ(values: Array) -> bool:
     return len(np.unique(values)) == len(values)
 
 
-def _copies_of_labels(
-    values: NDArray[Any], labels: NDArray[Any], titles: Sequence[str]
-) -> dict[int, str]:
+def _copies_of_labels(values: Array, labels: Array, titles: Sequence[str]) -> dict[int, str]:
     """The columns that give the labels in another code, alone or as a one-hot set."""
     _, firsts, codes = np.unique(labels, return_index=True, return_inverse=True)
     classes = len(firsts)

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from simkernels.files import columns, names
-from simkernels.files.arrays import Array, is_whole
+from simkernels.files.arrays import Array
 from simkernels.files.columns import Choices, Roles
 from simkernels.files.source import listed, naming
 from simkernels.files.tables import Table
@@ -81,8 +81,7 @@ def key_columns(table: Table, roles: Roles, choices: Choices) -> list[int]:
         name, cells = table.name(column), table.frame[column]
         if column in vouched or not name or names.means_remark(name):
             continue
-        has_fractions = cells.dtype.kind == "f" and not is_whole(cells.to_numpy())
-        if not has_fractions and cells.notna().all() and cells.is_unique:
+        if not table.has_fractions(column) and cells.notna().all() and cells.is_unique:
             found.append(column)
     return [c for c in found if len(table) > 2 or is_sure_key(table, c)]
 
@@ -110,7 +109,7 @@ def join(files: Sequence[Rows], leading: int) -> Join:
     else:
         _check_ids_meet(files)
         keys = [np.asarray(file.ids) for file in files]
-        samples = np.array(list(dict.fromkeys(np.concatenate(keys[:leading]).tolist())))
+        samples = pd.unique(np.concatenate(keys[:leading])).astype(str)
     places = [np.asarray(pd.Index(samples).get_indexer(key)) for key in keys]
     return Join(len(samples), None if lacking else samples, places)
 

@@ -14,6 +14,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from simkernels.files import names
+from simkernels.files.arrays import is_whole
 from simkernels.files.layout import MISSING, Layout, find_layout
 from simkernels.files.source import check_file, listed, naming
 
@@ -94,6 +95,10 @@ class Table:
             return bool(cells.empty)
         typed = cells.astype(str).str.strip()
         return not typed.str.fullmatch(_NUMBER_LIKE + "|(?i:true|false)").mean() >= 0.5
+
+    def has_fractions(self, column: int) -> bool:
+        cells = self.frame[column].dropna()
+        return cells.dtype.kind == "f" and not is_whole(cells.to_numpy())
 
     def text(self, column: int) -> NDArray[np.str_]:
         """The cells as typed, less the spaces around them. It takes a second pass to keep 007."""

@@ -27,10 +27,8 @@ class Moments:
     @classmethod
     def of(cls, batch: Batch) -> "Moments":
         groups = batch.groups
-        counts, classes = (
-            torch.from_numpy(groups.counts).double(),
-            torch.from_numpy(groups.classes()),
-        )
+        counts = torch.from_numpy(groups.counts).double()
+        classes = torch.from_numpy(groups.classes())
         # From each class's first row, so that equal rows leave residuals of exactly zero.
         origins = batch.rows[groups.offsets[:-1]]
         residuals = batch.rows - origins[classes]
@@ -54,9 +52,8 @@ class Moments:
         grams = (b @ b.T if len(b) < b.shape[1] else b.T @ b for b in blocks)
         squared, of_square = torch.tensor([(g.trace() ** 2, g.square().sum()) for g in grams]).T
         free = self.counts - 1
-        ratio: Tensor = ((free + 1) * squared - 2 * of_square) / (free * of_square - squared).clamp(
-            min=0
-        )
+        divisor = (free * of_square - squared).clamp(min=0)
+        ratio: Tensor = ((free + 1) * squared - 2 * of_square) / divisor
         return ratio.clamp(1, self.residuals.shape[1]).nan_to_num(0.0)
 
 
@@ -74,9 +71,8 @@ def mahalanobis_separations(moments: Moments) -> Tensor:
     """
     means, residuals, inflation = _whiten(moments)
     variances = moments.class_means(residuals.norm(dim=1).square() * inflation)
-    along = means.new_zeros(
-        len(means), len(means)
-    )  # [a, b]: a's variance along means[b] - means[a]
+    # [a, b]: a's variance along means[b] - means[a]
+    along = means.new_zeros(len(means), len(means))
     chunks = (part.split(_CHUNK_ROWS) for part in (residuals, inflation, moments.classes))
     for rows, factors, classes in zip(*chunks, strict=True):
         shadows = (rows * factors[:, None]) @ means.T

@@ -2,19 +2,19 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from simkernels.batch import Floats
 from simkernels.ciml.loading.reading import Reading
+from simkernels.files.arrays import Array
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Views:
     views: list[Floats]  # each [n, d_i]; a sample that lacks the view has a row of NaN
-    labels: NDArray[Any] | None  # [n], integers or text
+    labels: Array | None  # [n], integers or text
     ids: NDArray[np.str_] | None  # [n]
     view_names: list[str]
     feature_names: list[list[str] | None]

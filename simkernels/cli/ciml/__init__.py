@@ -22,12 +22,12 @@ def fit(
     reader: options.Reader,
 ) -> None:
     """Train on every sample, and save the model."""
-    from simkernels.cli.ciml import common
+    from simkernels.cli.ciml import inputs, settings
 
     check_outputs(files, [output])
-    classifier = common.classifier(training)
-    data = common.read_labelled(files, reader)
-    say(common.describe(data))
+    classifier = settings.classifier(training)
+    data = inputs.read_labelled(files, reader)
+    say(inputs.describe(data))
     classifier.set_params(
         random_state=training.seed, verbose=plain_console(stderr=True).is_terminal
     )
@@ -52,11 +52,11 @@ def predict(
 ) -> None:
     """Write each sample's id, its predicted label and the probability of every class."""
     from simkernels.ciml import CIMLClassifier
-    from simkernels.cli.ciml import common, predictions
+    from simkernels.cli.ciml import inputs, predictions
 
     check_outputs([model, *files], [] if output == STDOUT else [output])
     classifier = CIMLClassifier.load(model, device)
-    data = common.read(files, reader, predictions.fitted_reading(classifier))
+    data = inputs.read_like_fit(files, reader, classifier)
     for note in predictions.save(classifier, data, in_order, output):
         say(note, stderr=output == STDOUT)
 
@@ -85,17 +85,17 @@ def evaluate(
 ) -> None:
     """Measure accuracy, precision and F1 over repeated splits, beside simple baselines."""
     from simkernels.ciml.evaluation import digit_views
-    from simkernels.cli.ciml import common, drawing
+    from simkernels.cli.ciml import drawing, inputs, settings
     from simkernels.cli.ciml.study import Study
 
     wanted = ["curves"] * curves + ["tsne"] * tsne + [name.value for name in sweep or ()]
     paths = {name: figures / f"ciml-{name}.png" for name in wanted}
-    classifier = common.classifier(training)
-    data = common.read_labelled(files, reader) if files else digit_views()
+    classifier = settings.classifier(training)
+    data = inputs.read_labelled(files, reader) if files else digit_views()
     if paths:
         make_folder(figures)
     check_outputs(files or [], list(paths.values()))
-    say(("" if files else "scikit-learn's digits: ") + common.describe(data))
+    say(("" if files else "scikit-learn's digits: ") + inputs.describe(data))
     study = Study(classifier, data, training.seed)
     study.compare(splits, baselines, ablation)
     for name, path in paths.items():

@@ -14,9 +14,9 @@ from matplotlib.ticker import MaxNLocator
 from sklearn.manifold import TSNE
 
 from simkernels.ciml.evaluation import SWEEPS
-from simkernels.ciml.scaling import Array
 from simkernels.cli.ciml.study import Study
 from simkernels.cli.output import printable
+from simkernels.files.arrays import Array
 from simkernels.files.atomic import replacing
 
 MOST_POINTS = 3000

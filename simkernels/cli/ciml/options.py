@@ -89,7 +89,7 @@ class Reader:
 def grouped(command: Callable[..., None]) -> Callable[..., None]:
     """Shows typer the fields of each dataclass among the command's parameters, as options."""
     own = inspect.signature(command).parameters
-    groups = {name: p.annotation for name, p in own.items() if is_dataclass(p.annotation)}
+    groups: dict[str, Any] = {n: p.annotation for n, p in own.items() if is_dataclass(p.annotation)}
 
     @functools.wraps(command)
     def run(**values: Any) -> None:

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import csv
 import re
-import shlex
 import sys
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -17,7 +15,7 @@ import numpy as np
 
 from simkernels.ciml import CIMLClassifier, Views
 from simkernels.ciml.inputs import UnmatchedViews
-from simkernels.ciml.loading.reading import Reading
+from simkernels.cli.ciml.inputs import as_options
 from simkernels.cli.output import STDOUT
 from simkernels.files.atomic import replacing
 
@@ -34,14 +32,6 @@ def as_text(value: object) -> str:
     return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
 
 
-def fitted_reading(classifier: CIMLClassifier) -> Reading:
-    """How `fit` read its files. What it learnt from is a feature, however it looks in new ones."""
-    reading, features = classifier.reading_, []
-    for layout in classifier.layouts_:
-        features += [name for name, count in Counter(layout.columns).items() if count == 1]
-    return replace(reading, feature_columns=[*reading.feature_columns, *features])
-
-
 def save(classifier: CIMLClassifier, data: Views, in_order: bool, path: Path) -> list[str]:
     """Returns what to tell the user."""
     probabilities = _probabilities(classifier, data, in_order)
@@ -53,7 +43,7 @@ def save(classifier: CIMLClassifier, data: Views, in_order: bool, path: Path) ->
         for id_, guess, row in zip(ids, guesses, probabilities, strict=True):
             writer.writerow([as_text(id_), as_text(guess), *(f"{p:.6f}" for p in row)])
     notes = [] if path == STDOUT else [f"Saved {len(guesses):,} predictions to {path}."]
-    if options := _as_options(data.reading):
+    if options := as_options(data.reading):
         notes.append(f"The input was read with {options}.")
     if data.labels is not None:
         # As text, since a file that holds only some of the classes may read as numbers.
@@ -70,21 +60,6 @@ def _opened(path: Path) -> Iterator[TextIO]:
     # The byte-order mark is how Excel tells UTF-8.
     with replacing(path) as draft, draft.open("w", encoding="utf-8-sig", newline="") as file:
         yield file
-
-
-def _as_options(reading: Reading) -> str:
-    """Those that change what is read, so that the user sees which came from `fit`."""
-    values = {
-        "--id-column": [reading.id_column],
-        "--label-column": [reading.label_column],
-        "--ignore-column": reading.ignore_columns,
-        "--views": reading.views,
-        "--labels": [reading.labels],
-        "--mask": [reading.mask],
-        "--samples-in": [reading.samples_in],
-    }
-    pairs = [(option, v or "") for option, given in values.items() for v in given if v is not None]
-    return " ".join(map(shlex.join, pairs))
 
 
 def _probabilities(classifier: CIMLClassifier, data: Views, in_order: bool) -> np.ndarray:

@@ -15,8 +15,8 @@ from sklearn.base import clone
 
 from simkernels.ciml import CIMLClassifier, Views, evaluation
 from simkernels.ciml.baselines import MOST_SVM_ROWS, SVM, baselines
-from simkernels.ciml.scaling import Array
 from simkernels.cli.output import plain_console, say
+from simkernels.files.arrays import Array
 
 Item = TypeVar("Item")
 _COLUMNS = ("accuracy", "precision", "F1", "CKA")

@@ -53,13 +53,13 @@ def run(
     json = None if json_to_terminal else json
     output = (output or Path(f"{file.stem}.report.png")) if picture else None
     check_outputs([file, labels], [json, output])
+    suffix = picture_format(output) if output else ""
     tau = None if tau is None else checks.positive("--tau", tau)
     choices = Choices(id_column, label_column, ignore_column or (), feature_column or ())
     # Opened first, so that a bad path fails before the work, and neither is replaced alone.
     with ExitStack() as stack:
         json_draft = json and stack.enter_context(replacing(json))
         picture_draft = output and stack.enter_context(replacing(output))
-        suffix = picture_format(output) if output else ""
         with naming_options():
             data = read_embeddings(file, labels, variable, choices)
         with naming(file):

@@ -95,13 +95,8 @@ def _bars(
             order = np.argsort(-values)
             panel.stairs(np.nan_to_num(values[order]), fill=True, color=_PLAIN)
             # One class in a thousand is too thin a bar to see.
-            panel.plot(
-                np.flatnonzero(found[order]) + 0.5,
-                values[order][found[order]],
-                ".",
-                color=_FOUND,
-                ms=4,
-            )
+            places = np.flatnonzero(found[order])
+            panel.plot(places + 0.5, values[order][places], ".", color=_FOUND, ms=4)
             panel.margins(x=0.02)
         for line in lines:
             (panel.axvline if named else panel.axhline)(
