@@ -55,8 +55,10 @@ def test_labels_held_as_objects_or_nullable_are_learnt_saved_and_scored(classes,
     assert model.score(VIEWS, labels) == model.history_[-1]["validation_accuracy"] == 1
 
 
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_fit_and_load_are_the_same_where_the_caller_has_turned_autograd_off(model, mode, tmp_path):
+@pytest.mark.parametrize(
+    "mode", [torch.no_grad, torch.inference_mode, lambda: torch.autocast("cpu")]
+)
+def test_fit_and_load_are_the_same_whatever_mode_the_caller_is_in(model, mode, tmp_path):
     model.save(tmp_path / "model.ciml")
     with mode():
         fitted = tiny().fit(VIEWS, LABELS, validation=(VIEWS, LABELS))

@@ -46,9 +46,11 @@ def _seeded(seed: int, device: torch.device) -> Iterator[None]:
 
 @contextlib.contextmanager
 def isolated(seed: int, device: torch.device) -> Iterator[None]:
-    """For building and training: seeded, and with autograd on whatever the caller's mode."""
+    """Seeded, with autograd and in float32, whatever the caller's mode."""
     try:
-        with _seeded(seed, device), torch.inference_mode(False), torch.enable_grad():
+        # Autocast around a whole loop would keep using its copy of the first step's weights.
+        no_autocast = torch.autocast(device.type, enabled=False)
+        with _seeded(seed, device), torch.inference_mode(False), torch.enable_grad(), no_autocast:
             yield
     except RuntimeError as error:
         if not isinstance(error, torch.OutOfMemoryError) and "CPUAllocator" not in str(error):
