@@ -10,19 +10,21 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
-import pandas as pd
 import torch
 from rich.console import Console
 from rich.progress import track
 from sklearn.base import BaseEstimator, ClassifierMixin, TransformerMixin
-from sklearn.utils import assert_all_finite, check_random_state, column_or_1d
-from sklearn.utils.multiclass import check_classification_targets
+from sklearn.metrics import accuracy_score
+from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from simkernels.ciml import checks, inputs, storage, training
+from simkernels.ciml import checks, inputs, labels, storage, training
+from simkernels.ciml.loading import Views
+from simkernels.ciml.loading.reading import Reading
 from simkernels.ciml.missing import fill_missing
 from simkernels.ciml.model import CIML, EmbeddingLoss
-from simkernels.ciml.scaling import Array, Scaling
+from simkernels.ciml.scaling import Scaling
+from simkernels.files.arrays import Array
 
 
 class CIMLClassifier(ClassifierMixin, TransformerMixin, BaseEstimator):  # type: ignore[misc]
@@ -99,16 +101,18 @@ class CIMLClassifier(ClassifierMixin, TransformerMixin, BaseEstimator):  # type:
             self.__dict__.pop(name, None)
         device = checks.device(self.device)
         views, self.layouts_ = self._read(X, self.view_sizes, reset=True)
-        sizes = [layout.size for layout in self.layouts_]
+        sizes = self._sizes()
         if self.view_sizes is not None and list(checks.view_sizes(self.view_sizes)) != sizes:
             raise ValueError(f"view_sizes is {self.view_sizes}, but the views' widths are {sizes}.")
         self.n_features_in_ = sum(sizes)
-        self.classes_, codes = _encode(y, len(views[0]))
+        self.reading_ = X.reading if isinstance(X, Views) else Reading()
+        self.classes_, codes = labels.encode(y, len(views[0]))
         self.scalings_ = [Scaling.fit(view) for view in views]
         samples = self._samples(views)
         held_out = None if validation is None else self._held_out(*validation)
         history = []
-        with training.seeded(self._seed(), device), torch.enable_grad():
+        with training.isolated(self._seed(), device):
+            training.reserve(self._build, device)
             module = self._build().to(device)
             epochs = training.train(
                 module,
@@ -141,6 +145,14 @@ class CIMLClassifier(ClassifierMixin, TransformerMixin, BaseEstimator):  # type:
         """Z = (Z_c, Z_u1, ..., Z_uv). The unique part of a missing view is 0."""
         return self._infer(X, "z").float().numpy()
 
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """The share of right predictions, for labels of every kind that `fit` takes."""
+        guesses = self.predict(X)
+        truth = labels.checked(y, len(guesses))
+        if truth.dtype.kind == guesses.dtype.kind == "S":
+            return float(np.average(guesses == truth, weights=sample_weight))
+        return float(accuracy_score(truth, guesses, sample_weight=sample_weight))
+
     def get_feature_names_out(self, input_features: Any = None) -> Array:
         """The columns of `transform`: "common_0", ..., "unique_1_0", ..."""
         check_is_fitted(self)
@@ -162,6 +174,7 @@ class CIMLClassifier(ClassifierMixin, TransformerMixin, BaseEstimator):  # type:
             "views": [asdict(layout) for layout in self.layouts_],
             "joined_columns": list(getattr(self, "feature_names_in_", [])),
             "history": self.history_,
+            "reading": asdict(self.reading_),
         }
         storage.write(Path(path).expanduser(), facts, arrays)
 
@@ -174,7 +187,8 @@ class CIMLClassifier(ClassifierMixin, TransformerMixin, BaseEstimator):  # type:
             self = cls(**settings, device=device)
             self.classes_ = storage.decode_labels(facts["classes"])
             self.layouts_ = [inputs.Layout(**view) for view in facts["views"]]
-            self.n_features_in_ = sum(layout.size for layout in self.layouts_)
+            self.n_features_in_ = sum(self._sizes())
+            self.reading_ = Reading(**facts["reading"])
             if facts["joined_columns"]:
                 self.feature_names_in_ = np.array(facts["joined_columns"], dtype=object)
             self.scalings_ = [
@@ -183,7 +197,7 @@ class CIMLClassifier(ClassifierMixin, TransformerMixin, BaseEstimator):  # type:
             ]
             weights = storage.under("module.", arrays)
             self._check_stored(weights)
-            with training.seeded(0, torch.device("cpu")):
+            with training.isolated(0, torch.device("cpu")):
                 module = self._build()
             module.load_state_dict({name: torch.tensor(v) for name, v in weights.items()})
             history = facts["history"]
@@ -206,9 +220,11 @@ class CIMLClassifier(ClassifierMixin, TransformerMixin, BaseEstimator):  # type:
         shared = inspect.signature(CIML).parameters.keys() - {"view_sizes"}
         return {name: v for name, v in self.get_params(deep=False).items() if name in shared}
 
+    def _sizes(self) -> list[int]:
+        return [layout.size for layout in self.layouts_]
+
     def _build(self) -> CIML:
-        sizes = [layout.size for layout in self.layouts_]
-        return CIML(sizes, len(self.classes_), **self._module_settings()).float()
+        return CIML(self._sizes(), len(self.classes_), **self._module_settings()).float()
 
     def _adopt(self, module: CIML, history: list[dict[str, float]]) -> None:
         self.module_, self.parts_, self.history_ = module.eval(), module.parts, history
@@ -233,15 +249,15 @@ class CIMLClassifier(ClassifierMixin, TransformerMixin, BaseEstimator):  # type:
         return training.Samples(*fill_missing([torch.from_numpy(view) for view in scaled]))
 
     def _prepare(self, X: Any) -> training.Samples:
-        views, given = self._read(X, [layout.size for layout in self.layouts_], reset=False)
+        views, given = self._read(X, self._sizes(), reset=False)
         return self._samples(inputs.line_up(views, given, self.layouts_))
 
     def _held_out(self, X: Any, y: Any) -> tuple[training.Samples, Array]:
         samples = self._prepare(X)
-        labels = _checked_labels(y, len(samples))
-        if not set(labels.tolist()) & set(self.classes_.tolist()):
+        truth = labels.checked(y, len(samples))
+        if not set(truth.tolist()) & set(self.classes_.tolist()):
             raise ValueError("None of the labels in validation is among the labels in y.")
-        return samples, labels
+        return samples, truth
 
     def _infer(self, X: Any, field: str) -> torch.Tensor:
         check_is_fitted(self)
@@ -249,34 +265,5 @@ class CIMLClassifier(ClassifierMixin, TransformerMixin, BaseEstimator):  # type:
         return training.infer(self.module_, self._prepare(X), field)
 
     def _labels(self, logits: torch.Tensor) -> Array:
-        labels: Array = self.classes_[logits.argmax(dim=1).numpy()]
-        return labels
-
-
-def _checked_labels(y: Any, rows: int) -> Array:
-    if y is None:
-        raise ValueError("CIMLClassifier requires y to be passed, but the target y is None.")
-    # Looked for first, since NumPy would turn a NaN among words into the word "nan".
-    if isinstance(y, list | tuple) and pd.isna(np.array(y, dtype=object)).any():
-        raise ValueError(
-            "y must hold labels of one kind, none of them missing, but has NaN or None."
-        )
-    labels: Array = column_or_1d(y.cpu() if isinstance(y, torch.Tensor) else y, warn=True)
-    if len(labels) != rows:
-        raise ValueError(f"y has {len(labels)} labels, but the views have {rows} rows.")
-    assert_all_finite(labels, input_name="y")
-    return labels
-
-
-def _encode(y: Any, rows: int) -> tuple[Array, Array]:
-    """The distinct labels, and each row's index into them."""
-    labels = _checked_labels(y, rows)
-    try:
-        classes, codes = np.unique(labels, return_inverse=True)
-    except TypeError as error:
-        raise TypeError(f"y must hold labels of one kind, none of them missing: {error}") from None
-    if labels.dtype.kind != "S":  # scikit-learn refuses bytes, which HDF5 files are full of
-        check_classification_targets(labels)
-    if len(classes) < 2:
-        raise ValueError("y has only one class, and a classifier needs at least two.")
-    return classes, codes
+        guesses: Array = self.classes_[logits.argmax(dim=1).numpy()]
+        return guesses

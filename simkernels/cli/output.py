@@ -1,10 +1,28 @@
 """What the commands share in writing text and files."""
 
+import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
+from rich.console import Console
+
 from simkernels.files.atomic import check_writable
+
+STDOUT = Path("-")
+_ARGUMENT = re.compile(r"(?<= )((?:id|label|ignore|feature)_column)s?(?=[ ,]|\.(?!\w)|$)")
+_KEYWORD = re.compile(r"(?<= )(views|labels|mask|samples_in)=(False)?")
+
+
+def plain_console(stderr: bool = False) -> Console:
+    """One that finds no markup in a user's text."""
+    return Console(highlight=False, markup=False, emoji=False, stderr=stderr)
+
+
+def say(text: str, stderr: bool = False) -> None:
+    console = plain_console(stderr)
+    console.print(printable(text, console.encoding), soft_wrap=True)
 
 
 def printable(label: object, encoding: str = "utf-8") -> str:
@@ -13,10 +31,37 @@ def printable(label: object, encoding: str = "utf-8") -> str:
     return text.encode(encoding, "backslashreplace").decode(encoding)
 
 
+@contextmanager
+def naming_options() -> Iterator[None]:
+    """A reader's messages name its arguments, where the user of a command needs the options."""
+
+    def option(found: re.Match[str]) -> str:
+        return "--" + found[1].replace("_", "-")
+
+    try:
+        yield
+    except ValueError as error:
+        text = _KEYWORD.sub(lambda found: option(found) + (' ""' if found[2] else " "), str(error))
+        raise ValueError(_ARGUMENT.sub(option, text)) from error
+
+
+def check_not_stdout(path: Path) -> None:
+    if path == STDOUT:
+        raise ValueError("-: this output cannot go to the standard output. Give it a name.")
+
+
+def make_folder(path: Path) -> None:
+    check_not_stdout(path)
+    if path.exists() and not path.is_dir():
+        raise NotADirectoryError(f"cannot save figures in {path}: it is not a directory")
+    path.mkdir(parents=True, exist_ok=True)
+
+
 def check_outputs(inputs: Iterable[Path | None], outputs: Iterable[Path | None]) -> None:
     """Refuses before the work, not after it."""
     used = {path.resolve() for path in inputs if path}
     for path in filter(None, outputs):
+        check_not_stdout(path)
         if path.resolve() in used:
             raise ValueError(f"{path}: this file is in use, as an input too or as another output.")
         check_writable(path)

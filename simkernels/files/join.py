@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from simkernels.files import columns, names
-from simkernels.files.arrays import Array, is_whole
+from simkernels.files.arrays import Array
 from simkernels.files.columns import Choices, Roles
 from simkernels.files.source import listed, naming
 from simkernels.files.tables import Table
@@ -27,9 +27,9 @@ class Rows:
     index: int | None = None
 
     @staticmethod
-    def of(table: Table, roles: Roles, choices: Choices) -> "Rows":
+    def of(table: Table, roles: Roles) -> "Rows":
         with naming(table.path):
-            ids = columns.read_ids(table, roles.id, choices)
+            ids = columns.read_ids(table, roles.id)
         title = "" if roles.id is None else table.handle(roles.id)
         return Rows(table.path, len(table), ids, title, table, roles.index)
 
@@ -67,8 +67,8 @@ def share_ids(tables: Sequence[Table], roles: Sequence[Roles], choices: Choices)
         titles = " or ".join(repr(tables[0].name(group[0])) for group in unsure)
         raise ValueError(
             f"{listed(str(table.path) for table in tables)}: the rows might be matched on "
-            f"{titles}. Name the id with {choices.spell('id_column')}, and what is none with "
-            f"{choices.spell('ignore_columns')} or {choices.spell('feature_columns')}."
+            f"{titles}. Name the id with id_column, and what is none with ignore_columns or "
+            "feature_columns."
         )
     return list(roles)
 
@@ -81,8 +81,7 @@ def key_columns(table: Table, roles: Roles, choices: Choices) -> list[int]:
         name, cells = table.name(column), table.frame[column]
         if column in vouched or not name or names.means_remark(name):
             continue
-        has_fractions = cells.dtype.kind == "f" and not is_whole(cells.to_numpy())
-        if not has_fractions and cells.notna().all() and cells.is_unique:
+        if not table.has_fractions(column) and cells.notna().all() and cells.is_unique:
             found.append(column)
     return [c for c in found if len(table) > 2 or is_sure_key(table, c)]
 
@@ -92,7 +91,7 @@ def is_sure_key(table: Table, column: int) -> bool:
     return names.ends_in_id(table.name(column)) or table.is_text(column)
 
 
-def join(files: Sequence[Rows], leading: int, choices: Choices) -> Join:
+def join(files: Sequence[Rows], leading: int) -> Join:
     """The samples are those of the first `leading` files, in the order in which they appear."""
     files = with_index_ids(files)
     lacking = [file for file in files if file.ids is None]
@@ -100,17 +99,17 @@ def join(files: Sequence[Rows], leading: int, choices: Choices) -> Join:
         table = lacking[0].table
         raise ValueError(
             f"{lacking[0].path}: it has no id column, though another file has, so its rows cannot "
-            f"be matched. Add one, or name it with {choices.spell('id_column')}. "
+            "be matched. Add one, or name it with id_column. "
             f"{table.describe() if table else ''}"
         )
     if lacking:
-        _check_indexes_agree(files, choices)
-        keys = _positions(files, choices)
+        _check_indexes_agree(files)
+        keys = _positions(files)
         samples = np.unique(np.concatenate(keys[:leading]))
     else:
-        _check_ids_meet(files, choices)
+        _check_ids_meet(files)
         keys = [np.asarray(file.ids) for file in files]
-        samples = np.array(list(dict.fromkeys(np.concatenate(keys[:leading]).tolist())))
+        samples = pd.unique(np.concatenate(keys[:leading])).astype(str)
     places = [np.asarray(pd.Index(samples).get_indexer(key)) for key in keys]
     return Join(len(samples), None if lacking else samples, places)
 
@@ -127,7 +126,7 @@ def with_index_ids(files: Sequence[Rows]) -> list[Rows]:
     ]
 
 
-def _check_indexes_agree(files: Sequence[Rows], choices: Choices) -> None:
+def _check_indexes_agree(files: Sequence[Rows]) -> None:
     """One from 0 and one from 1 may be two parts of a table, or come from pandas and from R."""
     indexed = [(file.table, file.index) for file in files if file.table and file.index is not None]
     spans = [(int(table.frame[index].iloc[0]), len(table)) for table, index in indexed]
@@ -138,12 +137,12 @@ def _check_indexes_agree(files: Sequence[Rows], choices: Choices) -> None:
         )
         raise ValueError(
             f"the files number their rows differently: {listed(runs)}. Name the column "
-            f"{indexed[0][0].handle(indexed[0][1])!r} with {choices.spell('id_column')} to join "
-            f"on it, or with {choices.spell('ignore_columns')} to match the rows by position."
+            f"{indexed[0][0].handle(indexed[0][1])!r} with id_column to join on it, or with "
+            "ignore_columns to match the rows by position."
         )
 
 
-def _positions(files: Sequence[Rows], choices: Choices) -> list[Array]:
+def _positions(files: Sequence[Rows]) -> list[Array]:
     """An empty row is a sample that lacks the view if the files then agree, or else a gap."""
     if len(files) == 1:
         return [np.arange(files[0].count)]
@@ -152,7 +151,7 @@ def _positions(files: Sequence[Rows], choices: Choices) -> list[Array]:
     if len({total for _, total in slots}) == 1 or len({p.max(initial=-1) for p in filled}) == 1:
         return filled
     gapped = [(f, p) for f, p in zip(files, filled, strict=True) if (p >= f.count).any()]
-    advice = f"To join them, give each an id column, named by {choices.spell('id_column')}."
+    advice = "To join them, give each an id column, named by id_column."
     if len({file.count for file in files}) > 1:
         advice = advice if all(file.table for file in files) else "Each sample must be one row."
         raise ValueError(f"{listed(f'{f.path} has {f.count} rows' for f in files)}. {advice}")
@@ -164,14 +163,14 @@ def _positions(files: Sequence[Rows], choices: Choices) -> list[Array]:
     return [np.arange(file.count) for file in files]
 
 
-def _check_ids_meet(files: Sequence[Rows], choices: Choices) -> None:
+def _check_ids_meet(files: Sequence[Rows]) -> None:
     """Ids that a spreadsheet has respelt would otherwise pass for samples that lack a view."""
     lists = [np.asarray(file.ids).tolist() for file in files]
     sets = [set(ids) for ids in lists]
     spellings: dict[str, tuple[str, int, int]] = {}
     for number, ids in enumerate(lists):
         for position, id_ in enumerate(ids):
-            loose = re.sub(r"^0+(?=\d)|[.,]0+$", "", id_.casefold())
+            loose = re.sub(r"^0+(?=\d)|[.,]0+$", "", names.key(id_))
             other, its_file, its_position = spellings.setdefault(loose, (id_, number, position))
             if other not in sets[number] and id_ not in sets[its_file]:
                 raise ValueError(
@@ -182,5 +181,5 @@ def _check_ids_meet(files: Sequence[Rows], choices: Choices) -> None:
         if len(sets) > 1 and all(own.isdisjoint(other) for other in sets if other is not own):
             raise ValueError(
                 f"{file.path}: none of its ids, such as {ids[0]!r}, is in another file. "
-                f"Name the column that the files share with {choices.spell('id_column')}."
+                "Name the column that the files share with id_column."
             )

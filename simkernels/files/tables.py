@@ -3,7 +3,8 @@
 import re
 import warnings
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from simkernels.files import names
+from simkernels.files.arrays import is_whole
 from simkernels.files.layout import MISSING, Layout, find_layout
 from simkernels.files.source import check_file, listed, naming
 
@@ -68,16 +70,23 @@ class Table:
     def cell(self, position: int, column: int) -> str:
         return f"row {self.row_number(position)}, column {self.title(column)!r}"
 
+    @cached_property
+    def _by_key(self) -> dict[str, list[int]]:
+        columns: dict[str, list[int]] = {}
+        for column in self.columns:
+            for key in {names.key(self.title(column)), names.key(self.handle(column))}:
+                columns.setdefault(key, []).append(column)
+        return columns
+
     def find(self, title: str) -> int | None:
-        found = [c for c in self.columns if names.key(self.title(c)) == names.key(title)]
+        found = self._by_key.get(names.key(title), [])
         found = [c for c in found if self.title(c) == title] or found
-        found = found or [c for c in self.columns if self.handle(c) == title]
         if len(found) > 1:
             raise ValueError(f"{len(found)} columns are named {title!r}. Rename all but one.")
         return found[0] if found else None
 
     def describe(self) -> str:
-        return f"The columns are: {listed(map(self.title, self.columns))}."
+        return f"The columns are: {listed(repr(self.title(c)) for c in self.columns)}."
 
     def is_text(self, column: int) -> bool:
         """Whether it holds words or nothing. Numbers with some bad cells are not text."""
@@ -87,9 +96,15 @@ class Table:
         typed = cells.astype(str).str.strip()
         return not typed.str.fullmatch(_NUMBER_LIKE + "|(?i:true|false)").mean() >= 0.5
 
+    def has_fractions(self, column: int) -> bool:
+        cells = self.frame[column].dropna()
+        return cells.dtype.kind == "f" and not is_whole(cells.to_numpy())
+
     def text(self, column: int) -> NDArray[np.str_]:
         """The cells as typed, less the spaces around them. It takes a second pass to keep 007."""
-        cells = _read(self.path, self.layout, usecols=[column], dtype=str, na_filter=False)[column]
+        # From the header on, since `usecols` needs a row as wide as the table.
+        layout = replace(self.layout, skipped=self.layout.skipped - bool(self.layout.header))
+        cells = _read(self.path, layout, usecols=[column], dtype=str, na_filter=False)[column]
         typed = cells.loc[self.frame.index].fillna("").str.strip().str.normalize("NFC")
         return np.array(typed.tolist(), dtype=str)
 

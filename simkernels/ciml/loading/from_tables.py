@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from simkernels.batch import Floats, Integers
+from simkernels.ciml.loading.reading import Reading
 from simkernels.ciml.loading.result import Views, check_some_view, check_whole_rows
 from simkernels.files import columns, names
 from simkernels.files.arrays import Array
@@ -23,17 +24,18 @@ class _Sheet:
     rows: Rows
 
 
-def load(paths: Sequence[Path], choices: Choices) -> Views:
-    tables = [read_table(path, choices.titles()) for path in paths]
+def load(paths: Sequence[Path], given: Reading, earlier: Reading) -> Views:
+    tables = [read_table(path, [*given.titles(), *earlier.titles()]) for path in paths]
+    choices = _completed(given, earlier, tables)
     with naming(listed(map(str, paths))):
         columns.check_titles(tables, choices)
     roles = share_ids(tables, [_roles(table, choices) for table in tables], choices)
-    sheets = [_sheet(table, role, choices) for table, role in zip(tables, roles, strict=True)]
+    sheets = [_sheet(table, role) for table, role in zip(tables, roles, strict=True)]
     with_features = [sheet for sheet in sheets if sheet.roles.rest]
     if not with_features:
         raise ValueError(f"{paths[0]}: there are labels, but no column of features.")
     sheets = with_features + [sheet for sheet in sheets if not sheet.roles.rest]
-    joined = join([sheet.rows for sheet in sheets], len(with_features), choices)
+    joined = join([sheet.rows for sheet in sheets], len(with_features))
     size, ids = joined.size, joined.ids
     placed = list(zip(sheets, joined.places, strict=True))
 
@@ -62,7 +64,22 @@ def load(paths: Sequence[Path], choices: Choices) -> Views:
             [sheet.table.name(c) for c in sheet.roles.rest] if sheet.table.layout.header else None
             for sheet in with_features
         ],
+        choices,
     )
+
+
+def _completed(given: Reading, earlier: Reading, tables: Sequence[Table]) -> Reading:
+    """With the earlier choices, if the tables have its id and the widths that it counted in."""
+
+    def exists(title: str) -> bool:
+        return any(table.find(title) is not None for table in tables)
+
+    widths = {table.path.stem: table.layout.width for table in tables if not table.layout.header}
+    given = replace(given, widths=widths)
+    has_id = given.id_column or not earlier.id_column or exists(earlier.id_column)
+    if has_id and sorted(widths.values()) == sorted(earlier.widths.values()):
+        return given.with_columns_of(earlier, exists)
+    return given
 
 
 def _roles(table: Table, choices: Choices) -> Roles:
@@ -73,7 +90,7 @@ def _roles(table: Table, choices: Choices) -> Roles:
     return roles
 
 
-def _sheet(table: Table, roles: Roles, choices: Choices) -> _Sheet:
+def _sheet(table: Table, roles: Roles) -> _Sheet:
     remarks = [c for c in roles.rest if names.means_remark(table.name(c)) and table.is_text(c)]
     rest = [column for column in roles.rest if column not in remarks]
     # Numbers under a name such as `index` may be a feature, so they are doubted, not dropped.
@@ -92,7 +109,7 @@ def _sheet(table: Table, roles: Roles, choices: Choices) -> _Sheet:
                     f"column {table.title(column)!r} holds no numbers. Name it with id_column, "
                     "label_column or ignore_columns."
                 )
-    return _Sheet(table, roles, Rows.of(table, roles, choices))
+    return _Sheet(table, roles, Rows.of(table, roles))
 
 
 def _merged_labels(labelled: Sequence[tuple[_Sheet, Integers]], size: int) -> Array:

@@ -13,6 +13,7 @@ from simkernels.files import names
 from simkernels.files.arrays import (
     Array,
     Arrays,
+    as_text,
     check_no_missing_label,
     is_binary,
     is_matrix,
@@ -41,9 +42,14 @@ def are_numbered(variables: Iterable[str]) -> bool:
     return len(set(map(_stem, ordered))) == 1 and numbers in counts
 
 
+def members(arrays: Arrays, wanted: str) -> list[str]:
+    """The variable of this name, or those in the cell array of this name."""
+    return in_order(name for name in arrays if wanted in (name, _cell(name)))
+
+
 def expand(arrays: Arrays, wanted: str) -> list[str]:
-    """The view of this name, or the views in the cell array of this name."""
-    found = in_order(name for name in arrays if wanted in (name, _cell(name)))
+    """The `members`, which must be views."""
+    found = members(arrays, wanted)
     if not found:
         raise Ambiguous(f"there is no variable for views={wanted!r}.")
     for name in found:
@@ -61,7 +67,7 @@ def find_labels(
     if given is False:
         return None, []
     if given is not None:
-        found = in_order(name for name in arrays if given in (name, _cell(name)))
+        found = members(arrays, given)
         if not found:
             raise Ambiguous(f"there is no variable for labels={given!r}.")
     else:
@@ -126,7 +132,7 @@ def _classes(name: str, array: Array) -> Array:
     if len(axes) == 1:
         return np.asarray(array.argmax(axis=axes[0]))
     if is_vector(array) and array.dtype.kind in "US":
-        text = np.char.strip(array.ravel().astype(str))  # MATLAB pads its rows of characters.
+        text = as_text(array.ravel())
         check_no_missing_label(text, lambda sample: f"sample {sample + 1} of {name}")
         return text
     if is_vector(array) and is_whole(array):
