@@ -13,7 +13,7 @@ from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import simkernels as sk
-from simkernels.ops.compiled import scalar_op, scale_op
+from simkernels.ops.compiled import scalar_op
 
 GRAPH_CUT = DEFAULT_LOSSES[0]
 # One takes its gradient from a kernel, and the other from autograd inside the op.
@@ -78,15 +78,10 @@ def test_set_mutual_information_compiles():
 @pytest.mark.parametrize("wants_grad", [False, True])
 def test_the_scalar_op_passes_opcheck(dtype, wants_grad):
     text, numbers = sk.SIMLoss(sk.GraphCut(sk.Dot())).describe()
-    numbers = [torch.tensor(number, dtype=torch.float64) for number in numbers]
+    numbers = torch.tensor([1, *numbers], dtype=torch.float64)
     z = randn(2, 6, 3).to(dtype).transpose(0, 1).requires_grad_(wants_grad)
     for labels in (None, torch.arange(6) % 2):
-        torch.library.opcheck(scalar_op, (z, labels, text, numbers, wants_grad))
-
-
-def test_the_backward_op_passes_opcheck():
-    grad = randn(6, 3).float()
-    torch.library.opcheck(scale_op, (torch.tensor(2.0), grad, grad.half()))
+        torch.library.opcheck(scalar_op, (z, labels, text, numbers))
 
 
 @pytest.mark.parametrize(("dynamic", "graphs"), [(True, 1), (None, 2)])

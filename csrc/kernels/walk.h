@@ -30,9 +30,9 @@ class Walk {
 
   // Adds the rows at these places as blocks of even size, and returns the blocks' numbers.
   // Given `classes`, it keeps them whole where it can.
-  Range add(Rows<T> rows, Range places, Classes classes = {}) {
-    // A tile holds two blocks, so a round needs twice as many blocks as there are threads.
-    const int64_t per_round = workers() == 1 ? 1 : 2 * workers();
+  Range add(Rows<T> rows, Range places, Classes classes = {}, bool meets_itself = true) {
+    // A round needs two blocks for each thread, one on each side of its tile.
+    const int64_t per_round = workers() == 1 ? 1 : (1 + meets_itself) * workers();
     const int64_t count =
         round_up(divide_up(places.size() + !places.size(), kBlockRows<T>), per_round);
     const int64_t size =

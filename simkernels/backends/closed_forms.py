@@ -1,7 +1,7 @@
 """Sums of dot products and squared distances from class moments, in differentiable torch."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -9,13 +9,21 @@ import torch
 from torch import Tensor
 
 from simkernels.backends.contract import PairWeights
-from simkernels.batch import Batch, Groups, upload
+from simkernels.batch import Batch, Groups, Scalar, upload
 from simkernels.similarity import Kind, Phi
 
 
 def widened(values: Tensor) -> Tensor:
     """In float64, except on MPS, which has none."""
     return values if values.is_mps else values.double()
+
+
+def add_up(parts: Iterable[Scalar]) -> Scalar:
+    """In float64, since thousands of parts would round a running float32 sum too often."""
+    total: Scalar = 0.0
+    for part in parts:
+        total = total + (widened(part) if isinstance(part, Tensor) else part)
+    return total
 
 
 def sum_by_class(values: Tensor, groups: Groups) -> Tensor:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from simkernels.backends.closed_forms import widened
+from simkernels.backends.closed_forms import add_up
 from simkernels.backends.contract import Backend, Memo, PairWeights, Reduction
 from simkernels.batch import Batch, Groups, Integers, Scalar, upload
 from simkernels.similarity import Phi
@@ -15,7 +15,7 @@ from simkernels.similarity import Phi
 # Below these sizes memory is no concern, and more pieces would only add calls.
 CPU_ENTRIES, GPU_ENTRIES = 2**19, 2**25
 
-#: weigh(table [K, R], panel) gives the table's weights, which count as constants in the gradient.
+#: weigh(table [K, R], panel) gives a new table of weights, which count as constants.
 Weigh: TypeAlias = Callable[[Tensor, range], Tensor]
 
 
@@ -57,19 +57,19 @@ def total_by_panels(
     """`weighted_total`, for any reduction and any weights, from a backend's `class_reduce`."""
     rows, groups = batch.rows, batch.groups
     weigh = _fixed(batch, weights) if isinstance(weights, PairWeights) else weights
-    total: Scalar = 0.0
-    for panel in panels(range(rows.shape[0]), len(groups), rows):
+
+    def panel_total(panel: range) -> Scalar:
         memo = Memo.for_gradient(batch.grad is not None, reduction)
         table = backend.class_reduce(rows, groups, phi, reduction, panel, memo)
         upstream = weigh(table.values, panel).contiguous()
-        part = (table.values * upstream).sum()
-        # Thousands of panels would round a running float32 sum too often.
-        total += part.item() if part.is_cpu else widened(part)
         if batch.grad is not None:
             backend.class_reduce_grad(
                 rows, groups, phi, reduction, panel, table, upstream, batch.grad, memo
             )
-    return total.to(rows.dtype) if isinstance(total, Tensor) else total
+        total = upstream.mul_(table.values).sum()
+        return total.item() if total.is_cpu else total
+
+    return add_up(map(panel_total, panels(range(rows.shape[0]), len(groups), rows)))
 
 
 def _fixed(batch: Batch, weights: PairWeights) -> Weigh:

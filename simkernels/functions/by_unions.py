@@ -6,22 +6,40 @@ from torch import Tensor
 
 from simkernels.batch import Batch, Scalar
 from simkernels.functions.base import SetFunction
-from simkernels.ops.class_pairs import PairFunction, pair_matrix, pair_sum
+from simkernels.ops.class_pairs import (
+    PairFunction,
+    pair_matrix,
+    pair_sum,
+    union_total,
+    unions_of_rows,
+)
 from simkernels.ops.entry import through_autograd
+from simkernels.ops.logdet import Namer
 
 
 class UnionFunction(SetFunction):
     """I(A; B) = f(A) + f(B) - f(A and B together)"""
 
     @abstractmethod
-    def unions(self, batch: Batch) -> PairFunction: ...
+    def per_class(self, batch: Batch, name: Namer | None = None) -> Tensor: ...
 
     @abstractmethod
-    def class_total(self, batch: Batch, weight: float) -> Scalar:
+    def class_total(self, batch: Batch, weight: float, name: Namer | None = None) -> Scalar:
         """weight * the sum of f(C_c), as a term of an objective."""
 
+    @abstractmethod
+    def adds_moments(self, batch: Batch) -> bool:
+        """Whether to take `unions_of_moments`, and not build each union from its rows."""
+
+    @abstractmethod
+    def unions_of_moments(self, batch: Batch) -> PairFunction: ...
+
     def per_pair(self, batch: Batch) -> Tensor:
-        together = pair_matrix(self.unions(batch))
+        together = pair_matrix(
+            self.unions_of_moments(batch)
+            if self.adds_moments(batch)
+            else unions_of_rows(batch, self.per_class)
+        )
         alone = self.per_class(batch)
         return alone[:, None] + alone - together
 
@@ -29,5 +47,13 @@ class UnionFunction(SetFunction):
         others = len(batch.groups) - 1
         if not (mi_weight and others):
             return self.class_total(batch, ti_weight) if ti_weight else 0.0
-        together = through_autograd(batch, lambda batch: -mi_weight * pair_sum(self.unions(batch)))
+        together: Scalar
+        if self.adds_moments(batch):
+            together = through_autograd(
+                batch, lambda batch: -mi_weight * pair_sum(self.unions_of_moments(batch))
+            )
+        else:
+            together = union_total(
+                batch, lambda unions, name: self.class_total(unions, -mi_weight, name)
+            )
         return together + self.class_total(batch, ti_weight + mi_weight * others)

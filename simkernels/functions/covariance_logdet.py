@@ -15,7 +15,6 @@ from simkernels.ops.class_pairs import (
     column_products,
     union_namer,
     unions_are_tall,
-    unions_of_rows,
 )
 from simkernels.ops.logdet import Namer, class_logdets, logdet_total, singular, stack_logdets
 from simkernels.ops.retry import NeedsFloat64
@@ -42,9 +41,10 @@ class CovarianceLogDet(UnionFunction):
         phi = self.similarity.phi
         return logdet_total(_in_float64(batch), phi, self.jitter, weight, name, of_covariance=True)
 
-    def unions(self, batch: Batch) -> PairFunction:
-        if not unions_are_tall(batch):
-            return unions_of_rows(batch, self.per_class)
+    def adds_moments(self, batch: Batch) -> bool:
+        return unions_are_tall(batch)
+
+    def unions_of_moments(self, batch: Batch) -> PairFunction:
         groups, width = batch.groups, batch.rows.shape[1]
 
         def values(moments: Tensor, a: Integers, b: Integers) -> Tensor:

@@ -13,7 +13,6 @@ from simkernels.ops.class_pairs import (
     column_products,
     union_namer,
     unions_are_tall,
-    unions_of_rows,
 )
 from simkernels.ops.logdet import (
     Namer,
@@ -42,9 +41,10 @@ class LogDet(UnionFunction):
     def class_total(self, batch: Batch, weight: float, name: Namer | None = None) -> Scalar:
         return logdet_total(batch, self.similarity.phi, self.jitter, weight, name)
 
-    def unions(self, batch: Batch) -> PairFunction:
-        if self.similarity.phi.kind != Kind.DOT or not self.jitter or not unions_are_tall(batch):
-            return unions_of_rows(batch, self.per_class)
+    def adds_moments(self, batch: Batch) -> bool:
+        return self.similarity.phi.kind == Kind.DOT and self.jitter > 0 and unions_are_tall(batch)
+
+    def unions_of_moments(self, batch: Batch) -> PairFunction:
         groups, width = batch.groups, batch.rows.shape[1]
 
         def values(products: Tensor, a: Integers, b: Integers) -> Tensor:

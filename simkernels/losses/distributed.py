@@ -86,6 +86,15 @@ class DistributedLoss(Configured, nn.Module):
         assert isinstance(self.loss, Loss)
         return self.loss.run_eagerly(*_join(embeddings, labels, (None, None, None)))
 
+    @torch.enable_grad()
+    def value_and_gradient(
+        self, embeddings: Tensor, labels: Labels | None
+    ) -> tuple[Tensor, Tensor]:
+        leaf = embeddings.detach().requires_grad_()
+        value = self.run_eagerly(leaf, labels)
+        (grad,) = torch.autograd.grad(value, leaf)
+        return value.detach().to(grad.dtype), grad.contiguous()
+
 
 @outside_graph
 def _join(

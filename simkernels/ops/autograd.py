@@ -13,11 +13,6 @@ Pullback: TypeAlias = Callable[..., Sequence[Tensor | None]]
 #: forward(wants_grad, *inputs) gives the result, its pullback, and the tensors to save for it.
 Forward: TypeAlias = Callable[..., tuple[Tensor, Pullback, Sequence[Tensor | None]]]
 
-NO_SECOND_DERIVATIVE = (
-    "simkernels does not compute second derivatives. Detach its gradient, or write this term in "
-    "plain torch."
-)
-
 _NOTHING = contextlib.nullcontext()
 
 
@@ -59,6 +54,27 @@ def differentiable(forward: Forward, *inputs: Tensor) -> Tensor:
     return forward(False, *inputs)[0]
 
 
+def chain(*steps: Forward) -> Forward:
+    """Steps of one input each, in turn. A node of the graph costs more than a small step does."""
+
+    def forward(wants_grad: bool, value: Tensor) -> Any:
+        pullbacks: list[tuple[Any, slice]] = []
+        saved: list[Tensor | None] = []
+        for step in steps:
+            value, pullback, kept = step(wants_grad, value)
+            pullbacks.append((pullback, slice(len(saved), len(saved) + len(kept))))
+            saved += kept
+
+        def all_back(upstream: Tensor, *saved: Tensor | None) -> tuple[Tensor]:
+            for pullback, part in reversed(pullbacks):
+                (upstream,) = pullback(upstream, *saved[part])
+            return (upstream,)
+
+        return value, all_back, saved
+
+    return forward
+
+
 def _has_tangent(tensor: Tensor) -> bool:
     return forward_ad.unpack_dual(tensor).tangent is not None
 
@@ -82,8 +98,7 @@ class _WithPullback(torch.autograd.Function):
             grads = ctx.pullback(upstream, *saved)
         if not wants_graph:
             return None, *grads
-        tie: Callable[..., Tensor] = _FirstOrderOnly.apply
-        return None, *(tie(grad, upstream, *inputs) for grad in grads)
+        return None, *(first_order_only(grad, upstream, *inputs) for grad in grads)
 
 
 class _FirstOrderOnly(torch.autograd.Function):
@@ -98,4 +113,10 @@ class _FirstOrderOnly(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> None:
-        raise RuntimeError(NO_SECOND_DERIVATIVE)
+        raise RuntimeError(
+            "simkernels does not compute second derivatives. Detach its gradient, or write this "
+            "term in plain torch."
+        )
+
+
+first_order_only: Callable[..., Tensor] = _FirstOrderOnly.apply

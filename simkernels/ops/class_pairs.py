@@ -1,6 +1,7 @@
 """Values for every pair of classes, taken in chunks so that memory stays bounded."""
 
 import contextvars
+import itertools
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple
@@ -9,9 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from simkernels.backends.closed_forms import by_autograd, widened
+from simkernels.backends import backend_for
+from simkernels.backends.closed_forms import add_up, by_autograd
 from simkernels.backends.panels import padded_rows, panels, piece_entries, size_buckets
-from simkernels.batch import Batch, Groups, Integers, upload
+from simkernels.batch import Batch, Groups, Integers, Scalar, upload
 from simkernels.ops.autograd import differentiable
 from simkernels.ops.logdet import Namer
 
@@ -32,11 +34,11 @@ def pair_sum(function: PairFunction) -> Tensor:
 
     def forward(wants_grad: bool, source: Tensor) -> Any:
         grad = torch.zeros_like(source) if wants_grad else None
-        # Thousands of chunks would round a running float32 sum too often.
-        total = widened(source.new_zeros(()))
-        for pairs in _chunks(function):
-            total += by_autograd(partial(chunk_sum, *pairs), source, grad)
-        return total.to(source.dtype), lambda upstream, grad: (grad * upstream,), (grad,)
+        total = add_up(
+            by_autograd(partial(chunk_sum, *pairs), source, grad)
+            for pairs in _chunks(function.entries, source)
+        )
+        return source.new_zeros(()).add_(total), lambda upstream, grad: (grad * upstream,), (grad,)
 
     return differentiable(forward, function.source)
 
@@ -53,27 +55,27 @@ def pair_matrix(function: PairFunction) -> Tensor:
 
     def pullback(upstream: Tensor, source: Tensor) -> tuple[Tensor]:
         grad = torch.zeros_like(source)
-        for pairs in _chunks(function):
+        for pairs in _chunks(function.entries, source):
             context.copy().run(add_gradient, upstream, source, grad, *pairs)
         return (grad,)
 
     def forward(wants_grad: bool, source: Tensor) -> Any:
         matrix = source.new_zeros(len(function.entries), len(function.entries))
-        for a, b in _chunks(function):
+        for a, b in _chunks(function.entries, source):
             matrix[upload(a, source), upload(b, source)] = function.values(source.detach(), a, b)
         return matrix, pullback, (source,)
 
     return differentiable(forward, function.source)
 
 
-def _chunks(function: PairFunction) -> Iterator[tuple[Integers, Integers]]:
-    count = len(function.entries)
-    for firsts in panels(range(count - 1), count, function.source):
-        a, b = np.triu_indices(len(firsts), firsts.start + 1, count)
+def _chunks(entries: Integers, source: Tensor) -> Iterator[tuple[Integers, Integers]]:
+    count = len(entries)
+    for firsts in panels(range(count - 1), count, source):
+        a, b = (np.arange(firsts.start, firsts.stop)[:, None] < np.arange(count)).nonzero()
         a += firsts.start
-        held = (function.entries[a] + function.entries[b]).cumsum()
-        ends = np.flatnonzero(np.diff(held // piece_entries(function.source))) + 1
-        yield from zip(np.split(a, ends), np.split(b, ends), strict=True)
+        pieces = (entries[a] + entries[b]).cumsum() // piece_entries(source)
+        ends = [0, *(pieces[1:] != pieces[:-1]).nonzero()[0] + 1, len(a)]
+        yield from ((a[start:stop], b[start:stop]) for start, stop in itertools.pairwise(ends))
 
 
 def union_namer(groups: Groups, a: Integers, b: Integers) -> Namer:
@@ -86,11 +88,32 @@ def unions_of_rows(batch: Batch, per_class: Callable[[Batch, Namer], Tensor]) ->
     groups = batch.groups
 
     def values(rows: Tensor, a: Integers, b: Integers) -> Tensor:
-        members = upload(groups.members(np.stack([a, b], 1).ravel()), rows)
-        unions = Groups.of_sizes(groups.counts[a] + groups.counts[b])
-        return per_class(Batch(rows.index_select(0, members), unions), union_namer(groups, a, b))
+        members, unions = _unions(groups, a, b)
+        joined = rows.index_select(0, upload(members, rows))
+        return per_class(Batch(joined, unions), union_namer(groups, a, b))
 
     return PairFunction(values, batch.rows, groups.counts * batch.rows.shape[1])
+
+
+def union_total(batch: Batch, class_total: Callable[[Batch, Namer], Scalar]) -> Scalar:
+    """The sum of `unions_of_rows`, as a term, from a term that sums over a batch's classes."""
+    rows, groups, grad = batch.rows, batch.groups, batch.grad
+
+    def chunk_total(a: Integers, b: Integers) -> Scalar:
+        members, unions = _unions(groups, a, b)
+        joined = backend_for(rows).gather(rows, members, False, grad is not None)
+        total = class_total(Batch(joined.rows, unions, joined.grad), union_namer(groups, a, b))
+        if grad is not None and joined.grad is not None:
+            grad.index_add_(0, upload(members, rows), joined.grad)
+        return total
+
+    return add_up(itertools.starmap(chunk_total, _chunks(groups.counts * rows.shape[1], rows)))
+
+
+def _unions(groups: Groups, a: Integers, b: Integers) -> tuple[Integers, Groups]:
+    """The rows of each union in turn, and the unions as their classes."""
+    members = groups.members(np.array([a, b]).T.ravel())
+    return members, Groups.of_sizes(groups.counts[a] + groups.counts[b])
 
 
 def unions_are_tall(batch: Batch) -> bool:

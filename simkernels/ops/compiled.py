@@ -6,14 +6,14 @@ groups, and returns the value with its gradient, and new labels change nothing i
 
 import functools
 from collections.abc import Callable
-from typing import Any, NoReturn, ParamSpec, Protocol, TypeVar
+from typing import Any, ParamSpec, Protocol, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from simkernels.batch import Labels
-from simkernels.ops.autograd import NO_SECOND_DERIVATIVE
+from simkernels.ops.autograd import first_order_only
 from simkernels.settings import rebuild
 
 _P = ParamSpec("_P")
@@ -25,13 +25,18 @@ _NOT_IN_ONE_GRAPH = (
 )
 
 
-class Scalar(Protocol):
+class Described(Protocol):
     def describe(self) -> tuple[str, list[float]]: ...
 
     def run_eagerly(self, embeddings: Tensor, labels: Labels | None) -> Tensor: ...
 
+    def value_and_gradient(
+        self, embeddings: Tensor, labels: Labels | None
+    ) -> tuple[Tensor, Tensor]:
+        """Both in the embeddings' dtype, which is float32 or float64. Called under no_grad."""
 
-def as_one_op(scalar: Scalar, embeddings: Tensor, labels: Labels | None) -> Tensor:
+
+def as_one_op(scalar: Described, embeddings: Tensor, labels: Labels | None) -> Tensor:
     if isinstance(labels, np.ndarray):
         labels = torch.as_tensor(labels, device="cpu")
     elif isinstance(labels, list | tuple):
@@ -41,8 +46,8 @@ def as_one_op(scalar: Scalar, embeddings: Tensor, labels: Labels | None) -> Tens
     text, numbers = scalar.describe()
     # As products with a tensor, settings that follow a schedule cause no further recompile.
     one = torch.ones((), dtype=torch.float64, device="cpu")
-    wants_grad = torch.is_grad_enabled() and embeddings.requires_grad
-    value: Tensor = scalar_op(embeddings, labels, text, [one * n for n in numbers], wants_grad)[0]
+    settings = torch.stack([one, *(one * number for number in numbers)])
+    value: Tensor = scalar_op(embeddings, labels, text, settings)
     return value
 
 
@@ -74,7 +79,7 @@ def outside_graph(function: Callable[_P, _R]) -> Callable[_P, _R]:
 
 
 @outside_graph
-def _run_outside_graph(scalar: Scalar, embeddings: Tensor, labels: Labels | None) -> Tensor:
+def _run_outside_graph(scalar: Described, embeddings: Tensor, labels: Labels | None) -> Tensor:
     return scalar.run_eagerly(embeddings, labels)
 
 
@@ -82,69 +87,66 @@ def working_dtype(embeddings: Tensor) -> torch.dtype:
     return torch.float64 if embeddings.dtype == torch.float64 else torch.float32
 
 
-# It reads the labels on the host, which a CUDA graph cannot record.
-@torch.library.custom_op("simkernels::scalar", mutates_args=(), tags=[torch.Tag.cudagraph_unsafe])
-def scalar_op(
-    embeddings: Tensor, labels: Tensor | None, text: str, numbers: list[Tensor], wants_grad: bool
+def _run(
+    embeddings: Tensor, labels: Tensor | None, text: str, settings: Tensor, wants_grad: bool
 ) -> tuple[Tensor, Tensor]:
     """The described scalar and its gradient, which stays unrounded until it has been scaled."""
-    scalar: Scalar = rebuild(text, *(number.item() for number in numbers))
-    dtype = working_dtype(embeddings)
+    scalar: Described = rebuild(text, *settings.tolist()[1:])
+    if embeddings.dtype.itemsize < 4:
+        embeddings = embeddings.float()
     if not wants_grad:
-        value = scalar.run_eagerly(embeddings.detach(), labels).to(dtype)
+        value = scalar.run_eagerly(embeddings.detach(), labels).to(embeddings.dtype)
         return value, value.new_empty(0)
     # An op's body runs below autograd, but the closed forms inside this one need it.
     keys, guard = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
-    with (
-        guard(keys.AutogradFunctionality, False),
-        guard(keys.ADInplaceOrView, False),
-        torch.enable_grad(),
-    ):
-        leaf = embeddings.detach().to(dtype).requires_grad_()
-        value = scalar.run_eagerly(leaf, labels)
-        (grad,) = torch.autograd.grad(value, leaf)
-    return value.detach().to(dtype), grad.contiguous()
+    with guard(keys.AutogradFunctionality, False), guard(keys.ADInplaceOrView, False):
+        return scalar.value_and_gradient(embeddings, labels)
 
 
-@scalar_op.register_fake
-def _scalar_shapes(
-    embeddings: Tensor, labels: Tensor | None, text: str, numbers: list[Tensor], wants_grad: bool
+def _shapes(
+    embeddings: Tensor, labels: Tensor | None, text: str, settings: Tensor, wants_grad: bool
 ) -> tuple[Tensor, Tensor]:
     value = embeddings.new_empty((), dtype=working_dtype(embeddings))
     return value, value.new_empty(embeddings.shape if wants_grad else 0)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.mark_non_differentiable(output[1])
-    ctx.set_materialize_grads(False)
-    ctx.save_for_backward(output[1], inputs[0])
-    ctx.number_count = len(inputs[3])
+class _Scaled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, embeddings: Tensor, *arguments: Any) -> Tensor:
+        both: tuple[Tensor, Tensor] = both_op(embeddings, *arguments)
+        value, grad = both
+        ctx.save_for_backward(grad, embeddings)
+        return value
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        grad, embeddings = ctx.saved_tensors
+        # This is grad * upstream, but the compiler cannot drop `embeddings` from it. A compiled
+        # backward pass that reads nothing with a gradient passes for a constant, and a second
+        # derivative is then silently wrong.
+        scaled = (torch.where(upstream.isnan(), embeddings, grad) * upstream).to(embeddings.dtype)
+        if torch.is_grad_enabled():
+            scaled = first_order_only(scaled, upstream, embeddings)
+        return scaled, None, None, None, None
 
 
-def _backward(ctx: Any, upstream: Tensor, _: None) -> tuple[Any, ...]:
-    return scale_op(upstream, *ctx.saved_tensors), None, None, [None] * ctx.number_count, None
+def _attached(embeddings: Tensor, labels: Tensor | None, text: str, settings: Tensor) -> Tensor:
+    wants_grad = torch.is_grad_enabled() and embeddings.requires_grad
+    apply: Callable[..., Tensor] = _Scaled.apply
+    return apply(embeddings, labels, text, settings, wants_grad)
 
 
-scalar_op.register_autograd(_backward, setup_context=_save)
+def _define(name: str, function: Callable[..., Any], key: str) -> Any:
+    # The labels are read on the host, which a CUDA graph cannot record.
+    tags = [torch.Tag.cudagraph_unsafe, torch.Tag.pt2_compliant_tag]
+    schema = torch.library.infer_schema(function, mutates_args=())
+    torch.library.define(f"simkernels::{name}", schema, tags=tags)
+    torch.library.impl(f"simkernels::{name}", key, function)
+    return getattr(torch.ops.simkernels, name).default
 
 
-@torch.library.custom_op("simkernels::scale", mutates_args=())
-def scale_op(upstream: Tensor, grad: Tensor, embeddings: Tensor) -> Tensor:
-    """The scalar's backward pass.
-
-    It is an op so that the compiler cannot drop `embeddings`. A compiled backward pass that reads
-    nothing with a gradient passes for a constant, and a second derivative is then silently wrong.
-    """
-    return (grad * upstream).to(embeddings.dtype)
-
-
-@scale_op.register_fake
-def _scale_shape(upstream: Tensor, grad: Tensor, embeddings: Tensor) -> Tensor:
-    return torch.empty_like(grad, dtype=embeddings.dtype)
-
-
-def _refuse(ctx: Any, upstream: Tensor) -> NoReturn:
-    raise RuntimeError(NO_SECOND_DERIVATIVE)
-
-
-scale_op.register_autograd(_refuse)
+# The compiler opens the second op and keeps only the first, so no Python wrapper is left for the
+# compiled code to call. Those of torch.library.custom_op show in a small batch's time.
+both_op = _define("value_and_gradient", _run, "CompositeExplicitAutograd")
+torch.library.register_fake(both_op, _shapes)
+scalar_op = _define("scalar", _attached, "CompositeImplicitAutograd")

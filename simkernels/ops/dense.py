@@ -5,13 +5,12 @@ import itertools
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from simkernels import checks
 from simkernels.backends import backend_for
 from simkernels.backends.contract import Gathered
-from simkernels.ops.autograd import differentiable
+from simkernels.ops.autograd import Forward, differentiable
 from simkernels.ops.compiled import outside_graph
 from simkernels.ops.logdet import stack_logdets
 from simkernels.ops.retry import retry_in_float64
@@ -44,6 +43,14 @@ def _pairwise(x: Tensor, y: Tensor | None, phi: Phi, unit_length: bool) -> Tenso
 
 def pairwise(phi: Phi, *sides: Tensor, unit_length: bool = False) -> Tensor:
     """phi between two sets of rows, or within one, as a single node of the graph."""
+    return differentiable(pairwise_step(phi, unit_length), *sides)
+
+
+def pairwise_step(phi: Phi, unit_length: bool = False) -> Forward:
+    return functools.partial(_pairwise_forward, phi, unit_length)
+
+
+def _pairwise_forward(phi: Phi, unit_length: bool, wants_grad: bool, *sides: Tensor) -> Any:
     backend = backend_for(sides[0])
 
     def pullback(upstream: Tensor, values: Tensor | None, *saved: Any) -> Any:
@@ -51,7 +58,7 @@ def pairwise(phi: Phi, *sides: Tensor, unit_length: bool = False) -> Tensor:
         upstream = upstream.contiguous()
         values = upstream if values is None else values
         grads = backend.pairwise_grad(*_rows(gathered), phi, values, upstream)
-        if not unit_length and all(side.guard is None for side in gathered):
+        if not unit_length and gathered[0].guard is gathered[-1].guard is None:
             return grads[: len(gathered)]
         scale = _guarded(upstream.new_ones(()), gathered)
         return [
@@ -60,17 +67,11 @@ def pairwise(phi: Phi, *sides: Tensor, unit_length: bool = False) -> Tensor:
             if grad is not None
         ]
 
-    def forward(wants_grad: bool, *sides: Tensor) -> Any:
-        gathered = [backend.gather(side, None, unit_length) for side in sides]
-        values = _guarded(backend.pairwise(*_rows(gathered), phi), gathered)
-        # A dot product's gradient ignores the values, so the caller may change them in place.
-        return (
-            values,
-            pullback,
-            (None if phi.kind == Kind.DOT else values, *itertools.chain(*gathered)),
-        )
-
-    return differentiable(forward, *sides)
+    gathered = [backend.gather(side, None, unit_length) for side in sides]
+    values = _guarded(backend.pairwise(*_rows(gathered), phi), gathered)
+    # A dot product's gradient ignores the values, so the caller may change them in place.
+    kept = None if phi.kind == Kind.DOT else values
+    return values, pullback, (kept, *itertools.chain(*gathered))
 
 
 def _rows(sides: list[Gathered]) -> tuple[Tensor, Tensor | None]:
@@ -78,8 +79,10 @@ def _rows(sides: list[Gathered]) -> tuple[Tensor, Tensor | None]:
 
 
 def _guarded(result: Tensor, sides: list[Gathered]) -> Tensor:
-    guards = [side.guard for side in sides if side.guard is not None]
-    return result.mul_(functools.reduce(torch.mul, guards)) if guards else result
+    for side in sides:
+        if side.guard is not None:
+            result *= side.guard
+    return result
 
 
 @outside_graph

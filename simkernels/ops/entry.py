@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -11,9 +12,9 @@ from torch import Tensor
 from simkernels import checks
 from simkernels.backends import backend_for
 from simkernels.backends.closed_forms import by_autograd
-from simkernels.backends.contract import Gathered
+from simkernels.backends.contract import Backend, Gathered
 from simkernels.batch import Batch, Groups, Integers, Labels, Scalar, row_labels, upload
-from simkernels.ops.autograd import differentiable, full_precision
+from simkernels.ops.autograd import Forward, chain, differentiable, full_precision
 from simkernels.ops.compiled import as_one_op, outside_graph
 from simkernels.ops.retry import retry_in_float64
 from simkernels.settings import Configured
@@ -40,7 +41,24 @@ class Objective(Configured, ABC):
 
     def run_eagerly(self, embeddings: Tensor, labels: Labels | None) -> Tensor:
         order, groups = _grouped(embeddings, labels)
-        return retry_in_float64(partial(_scalar, self, order, groups), embeddings)
+        forward = partial(_scalar, self, order, groups)
+        return retry_in_float64(partial(differentiable, forward), embeddings)
+
+    def value_and_gradient(
+        self, embeddings: Tensor, labels: Labels | None
+    ) -> tuple[Tensor, Tensor]:
+        order, groups = _grouped(embeddings, labels)
+        grad = embeddings
+
+        def compute(z: Tensor) -> Tensor:
+            nonlocal grad
+            value, pullback, saved = _scalar(self, order, groups, True, z)
+            (grad,) = pullback(z.new_ones(()), *saved)
+            return value
+
+        with full_precision(embeddings):
+            value = retry_in_float64(compute, embeddings)
+        return value, grad if grad.dtype == value.dtype else grad.to(value)
 
 
 def _grouped(embeddings: Tensor, labels: Labels | None) -> tuple[Integers, Groups]:
@@ -48,33 +66,32 @@ def _grouped(embeddings: Tensor, labels: Labels | None) -> tuple[Integers, Group
     return backend_for(embeddings).group(ids)
 
 
-def _scalar(objective: Objective, order: Integers, groups: Groups, embeddings: Tensor) -> Tensor:
-    shape = embeddings.shape
-    backend = backend_for(embeddings)
-
-    def pullback(upstream: Tensor, *saved: Any) -> tuple[Tensor]:
-        gathered = Gathered(*saved)
-        scale = guarded(upstream, gathered.guard)
-        if len(shape) == 2:
-            return (backend.scatter(saved[-1], scale, gathered, order, shape[0]),)
-        return (
-            backend.scatter(saved[-1], scale, gathered, order, shape[0] * shape[1]).view(shape),
-        )
-
-    def forward(wants_grad: bool, z: Tensor) -> Any:
-        gathered = backend.gather(_flat(z), order, objective.unit_length, wants_grad)
-        value = (
-            objective.evaluate(Batch(gathered.rows, groups, gathered.grad)) if len(order) else 0.0
-        )
-        if not isinstance(value, Tensor):
-            value = _as_tensor(value, gathered.rows)
-        return guarded(value, gathered.guard), pullback, gathered
-
-    return differentiable(forward, embeddings)
+def _scalar(
+    objective: Objective, order: Integers, groups: Groups, wants_grad: bool, z: Tensor
+) -> tuple[Tensor, Callable[..., tuple[Tensor]], Gathered]:
+    backend = backend_for(z)
+    gathered = backend.gather(_flat(z), order, objective.unit_length, wants_grad)
+    value = objective.evaluate(Batch(gathered.rows, groups, gathered.grad)) if len(order) else 0.0
+    return (
+        guarded(_as_tensor(value, gathered.rows), gathered.guard),
+        partial(_scatter, backend, order, z.shape),
+        gathered,
+    )
 
 
-def _as_tensor(value: float, like: Tensor) -> Tensor:
-    # new_full is the quicker and needs no copy to a GPU, but refuses to overflow to infinity.
+def _scatter(
+    backend: Backend, order: Integers, shape: torch.Size, scale: Tensor, *saved: Any
+) -> tuple[Tensor]:
+    """The gradient of the embeddings, from a `Gathered` that holds that of its rows."""
+    gathered, size = Gathered(*saved), shape[0] if len(shape) == 2 else shape[0] * shape[1]
+    grad = backend.scatter(saved[-1], guarded(scale, gathered.guard), gathered, order, size)
+    return (grad if len(shape) == 2 else grad.view(shape),)
+
+
+def _as_tensor(value: Scalar, like: Tensor) -> Tensor:
+    if isinstance(value, Tensor):
+        return value.to(like.dtype)
+    # new_full needs no copy to a GPU, but refuses to overflow to infinity.
     return like.new_full((), value) if abs(value) < 1e38 else like.new_tensor(value)
 
 
@@ -85,52 +102,70 @@ def through_autograd(batch: Batch, total: Callable[[Batch], Tensor]) -> Tensor:
 
 @outside_graph
 def on_batch(
-    compute: Callable[[Batch], Tensor],
+    compute: Callable[[Batch], Tensor], embeddings: Tensor, labels: Labels | None, unit_length: bool
+) -> Tensor:
+    """compute(batch), written with differentiable ops."""
+    order, groups = _grouped(checks.embeddings(embeddings), labels)
+
+    def run(z: Tensor) -> Tensor:
+        gather = _Gather(order, unit_length)
+        rows = differentiable(gather, z)
+        with full_precision(rows):
+            return guarded(compute(Batch(rows, groups)), gather.guard)
+
+    return retry_in_float64(run, embeddings)
+
+
+@outside_graph
+def in_one_node(
+    step: Callable[[Groups], Forward],
     embeddings: Tensor,
     labels: Labels | None,
     unit_length: bool,
     *,
     per_row: bool = False,
 ) -> Tensor:
-    """compute(batch), written with differentiable ops.
+    """`on_batch` for a step that brings its own pullback, at less cost.
 
-    With `per_row`, the result's rows go back to the embeddings' order, one view after another.
+    With `per_row`, the step gives [K, n]. That becomes [N, K] in the embeddings' order, one view
+    after another.
     """
     shape = checks.embeddings(embeddings).shape
     order, groups = _grouped(embeddings, labels)
+    gather = _Gather(order, unit_length)
 
-    def run(z: Tensor) -> Tensor:
-        rows, guard = gather(_flat(z), order, unit_length)
-        with full_precision(rows):
-            return guarded(compute(Batch(rows, groups)), guard)
+    def finish(wants_grad: bool, result: Tensor) -> Any:
+        result = guarded(result, gather.guard)
+        if not per_row:
+            return result, lambda upstream: (upstream,), ()
+        places = order if len(shape) == 2 else order % shape[1] * shape[0] + order // shape[1]
+        index, size = upload(places, result), shape[:-1].numel()
+        restored = (result.new_empty if len(order) == size else result.new_zeros)(size, len(groups))
+        restored.index_copy_(0, index, result.T)
+        return restored, lambda upstream: (upstream.index_select(0, index).T,), ()
 
-    result = retry_in_float64(run, embeddings)
-    if not per_row:
-        return result
-    places = order if len(shape) == 2 else order % shape[1] * shape[0] + order // shape[1]
-    restored = result.new_zeros(shape[:-1].numel(), result.shape[1])
-    return restored.index_copy_(0, upload(places, result), result)
+    forward = chain(gather, step(groups), finish)
+    return retry_in_float64(partial(differentiable, forward), embeddings)
 
 
-def gather(z: Tensor, order: Integers | None, unit_length: bool) -> tuple[Tensor, Tensor | None]:
-    """Differentiable working rows, and the guard for the results computed from them."""
-    backend = backend_for(z)
-    size = len(z)
-    guard = None
+@dataclass(slots=True)
+class _Gather:
+    """The step from the embeddings to the working rows. It leaves the guard for their results."""
 
-    def pullback(upstream: Tensor, *saved: Any) -> tuple[Tensor]:
-        gathered = Gathered(*saved)
-        scale = guarded(upstream.new_ones(()), gathered.guard)
-        return (backend.scatter(upstream.contiguous(), scale, gathered, order, size),)
+    order: Integers
+    unit_length: bool
+    guard: Tensor | None = None
 
-    def forward(wants_grad: bool, z: Tensor) -> Any:
-        nonlocal guard
-        gathered = backend.gather(z, order, unit_length)
-        guard = gathered.guard
-        return gathered.rows, pullback, gathered
+    def __call__(self, wants_grad: bool, z: Tensor) -> Any:
+        backend = backend_for(z)
+        gathered = backend.gather(_flat(z), self.order, self.unit_length)
+        self.guard = gathered.guard
+        scatter = partial(_scatter, backend, self.order, z.shape)
 
-    rows = differentiable(forward, z)
-    return rows, guard
+        def pullback(upstream: Tensor, *saved: Any) -> tuple[Tensor]:
+            return scatter(upstream.new_ones(()), *saved, upstream.contiguous())
+
+        return gathered.rows, pullback, gathered[:-1]
 
 
 def guarded(result: Tensor, guard: Tensor | None) -> Tensor:

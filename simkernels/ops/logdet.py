@@ -12,7 +12,7 @@ from torch import Tensor
 from simkernels.backends import backend_for
 from simkernels.backends.contract import Factoring
 from simkernels.batch import IGNORED_LABEL, Batch, Groups, Scalar, summed, upload
-from simkernels.ops.autograd import differentiable
+from simkernels.ops.autograd import Forward, differentiable
 from simkernels.ops.retry import NeedsFloat64, known_to_fail
 from simkernels.similarity import Kind, Phi, Similarity, check_similarity
 
@@ -47,8 +47,12 @@ def class_logdets(
 
     With `of_covariance`, phi is the dot product and the block is the class's d x d covariance.
     """
-    groups = batch.groups
+    return differentiable(logdet_step(batch.groups, phi, jitter, name, of_covariance), batch.rows)
 
+
+def logdet_step(
+    groups: Groups, phi: Phi, jitter: float, name: Namer | None = None, of_covariance: bool = False
+) -> Forward:
     def pullback(upstream: Tensor, grad: Tensor) -> tuple[Tensor]:
         return (grad * upstream.index_select(0, upload(groups.classes(), grad))[:, None],)
 
@@ -58,7 +62,7 @@ def class_logdets(
         logdets, _ = _logdets(Batch(rows, groups, grad), phi, jitter, 1.0, name, of_covariance)
         return logdets, pullback, (grad,)
 
-    return differentiable(forward, batch.rows)
+    return forward
 
 
 def logdet_total(

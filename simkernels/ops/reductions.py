@@ -5,6 +5,7 @@ The others are differentiable.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from torch import Tensor
 from simkernels.backends import backend_for, closed_forms
 from simkernels.backends.contract import Memo, PairWeights, Reduction, Table
 from simkernels.backends.panels import Weigh, panels, total_by_panels
-from simkernels.batch import Array, Batch, Floats, Scalar, summed, upload
+from simkernels.batch import Array, Batch, Floats, Groups, Scalar, summed, upload
 from simkernels.ops.autograd import differentiable
 from simkernels.similarity import Kind, Phi
 
@@ -117,9 +118,11 @@ def class_totals(batch: Batch, phi: Phi) -> tuple[Tensor, Tensor]:
     return totals[:, 0], totals[:, 1]
 
 
-def class_reduce(batch: Batch, phi: Phi, reduction: Reduction) -> Tensor:
-    """[K, n]: each row's reduction over each class."""
-    backend, groups, panel = backend_for(batch.rows), batch.groups, range(len(batch.rows))
+def class_table(
+    groups: Groups, phi: Phi, reduction: Reduction, wants_grad: bool, rows: Tensor
+) -> Any:
+    """The step to [K, n]: each row's reduction over each class."""
+    backend, panel = backend_for(rows), range(rows.shape[0])
 
     def pullback(upstream: Tensor, rows: Tensor, raw: Tensor | None, *table: Any) -> Any:
         grad, memo = torch.zeros_like(rows), None if raw is None else Memo(raw)
@@ -128,12 +131,9 @@ def class_reduce(batch: Batch, phi: Phi, reduction: Reduction) -> Tensor:
         )
         return (grad,)
 
-    def forward(wants_grad: bool, rows: Tensor) -> Any:
-        memo = Memo.for_gradient(wants_grad, reduction)
-        table = backend.class_reduce(rows, groups, phi, reduction, panel, memo)
-        return table.values, pullback, (rows, memo and memo.raw, *table)
-
-    return differentiable(forward, batch.rows)
+    memo = Memo.for_gradient(wants_grad, reduction)
+    table = backend.class_reduce(rows, groups, phi, reduction, panel, memo)
+    return table.values, pullback, (rows, memo and memo.raw, *table)
 
 
 def sum_over_panels(
@@ -142,16 +142,32 @@ def sum_over_panels(
     reduction: Reduction,
     summarise: Callable[[Tensor, range], Tensor],
     entries_per_row: int = 0,
-    at_once: bool = False,
 ) -> Tensor:
     """The sum of summarise(table [K, R], panel) over panels of rows. Holds one table at a time.
 
     `entries_per_row` is what `summarise` holds for each row, where that is more than K.
     """
-    backend, groups, everything = backend_for(batch.rows), batch.groups, range(len(batch.rows))
+    groups, everything = batch.groups, range(len(batch.rows))
     pieces = list(panels(everything, max(len(groups), entries_per_row), batch.rows))
-    if at_once or len(pieces) <= 1:
-        return summarise(class_reduce(batch, phi, reduction), everything)
+    if len(pieces) <= 1:
+        table = differentiable(partial(class_table, groups, phi, reduction), batch.rows)
+        return summarise(table, everything)
+    return differentiable(
+        partial(panel_sums, groups, phi, reduction, summarise, pieces), batch.rows
+    )
+
+
+def panel_sums(
+    groups: Groups,
+    phi: Phi,
+    reduction: Reduction,
+    summarise: Callable[[Tensor, range], Tensor],
+    pieces: list[range],
+    wants_grad: bool,
+    rows: Tensor,
+) -> Any:
+    """The step of `sum_over_panels`. Its pullback computes each table again."""
+    backend = backend_for(rows)
 
     def pullback(upstream: Tensor, rows: Tensor) -> tuple[Tensor]:
         grad = torch.zeros_like(rows)
@@ -165,14 +181,11 @@ def sum_over_panels(
             )
         return (grad,)
 
-    def forward(wants_grad: bool, rows: Tensor) -> Any:
-        total = sum(
-            summarise(backend.class_reduce(rows, groups, phi, reduction, panel).values, panel)
-            for panel in pieces
-        )
-        return total, pullback, (rows,)
-
-    return differentiable(forward, batch.rows)
+    total = sum(
+        summarise(backend.class_reduce(rows, groups, phi, reduction, panel).values, panel)
+        for panel in pieces
+    )
+    return total, pullback, (rows,)
 
 
 def summed_minima(
