@@ -52,8 +52,7 @@ class ClassLogDet {
     walk_->pack(blocks_);
     walk_->run_in_any_order(blocks_, blocks_, [&](Tile<T>& tile, int) {
       tile.compute();
-      tile.apply_phi();
-      write_side(tile.side(), {values[tile.down->begin] + tile.across->begin, values.stride});
+      tile.apply_phi({values[tile.down->begin] + tile.across->begin, values.stride});
     });
   }
 

@@ -21,20 +21,16 @@ struct DenseWalk {
 };
 
 template <class T>
-void write_side(Side<T> side, Matrix<T> to) {
-  copy_rows<T>({side.matrix.data, side.matrix.stride}, side.reduced.size(), side.kept.size(), to);
-}
-
-template <class T>
 void pairwise(Team team, Rows<T> x, const Rows<T>* y, Phi phi, T* values) {
   DenseWalk<T> dense(team, x, y, phi);
   dense.walk.pack(dense.across);
   dense.walk.run_in_any_order(dense.down, dense.across, [&](Tile<T>& tile, int) {
     tile.compute();
-    tile.apply_phi();
-    write_side(tile.side(), dense.part(values, *tile.down, *tile.across));
+    tile.apply_phi(dense.part(values, *tile.down, *tile.across));
     if (y || tile.is_diagonal()) return;
-    write_side(tile.flipped_side(), dense.part(values, *tile.across, *tile.down));
+    const Matrix<T> flipped = tile.flipped_side().matrix;
+    copy_rows<T>({flipped.data, flipped.stride}, tile.across->size(), tile.down->size(),
+                 dense.part(values, *tile.across, *tile.down));
   });
 }
 

@@ -141,6 +141,17 @@ class Tile {
     });
   }
 
+  // The same, with a copy in `to`, which has no padding.
+  void apply_phi(Matrix<T> to) {
+    with_phi<T>(phi_, [&](auto phi) {
+      update([=](int64_t i, int64_t j, auto lanes, Vec<T> raw) SK_LAMBDA {
+        const Vec<T> value = phi.value(raw);
+        store(to[i] + j, value, lanes);
+        return value;
+      });
+    });
+  }
+
   void apply_exp_of_phi() {
     with_phi<T>(phi_, [&](auto phi) {
       update([=](int64_t, int64_t, auto, Vec<T> raw)

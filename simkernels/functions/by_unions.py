@@ -28,16 +28,16 @@ class UnionFunction(SetFunction):
         """weight * the sum of f(C_c), as a term of an objective."""
 
     @abstractmethod
-    def adds_moments(self, batch: Batch) -> bool:
-        """Whether to take `unions_of_moments`, and not build each union from its rows."""
+    def has_shortcut(self, batch: Batch) -> bool:
+        """Whether `shortcut` beats building each union from its rows."""
 
     @abstractmethod
-    def unions_of_moments(self, batch: Batch) -> PairFunction: ...
+    def shortcut(self, batch: Batch) -> PairFunction: ...
 
     def per_pair(self, batch: Batch) -> Tensor:
         together = pair_matrix(
-            self.unions_of_moments(batch)
-            if self.adds_moments(batch)
+            self.shortcut(batch)
+            if self.has_shortcut(batch)
             else unions_of_rows(batch, self.per_class)
         )
         alone = self.per_class(batch)
@@ -48,9 +48,9 @@ class UnionFunction(SetFunction):
         if not (mi_weight and others):
             return self.class_total(batch, ti_weight) if ti_weight else 0.0
         together: Scalar
-        if self.adds_moments(batch):
+        if self.has_shortcut(batch):
             together = through_autograd(
-                batch, lambda batch: -mi_weight * pair_sum(self.unions_of_moments(batch))
+                batch, lambda batch: -mi_weight * pair_sum(self.shortcut(batch))
             )
         else:
             together = union_total(

@@ -41,10 +41,10 @@ class CovarianceLogDet(UnionFunction):
         phi = self.similarity.phi
         return logdet_total(_in_float64(batch), phi, self.jitter, weight, name, of_covariance=True)
 
-    def adds_moments(self, batch: Batch) -> bool:
+    def has_shortcut(self, batch: Batch) -> bool:
         return unions_are_tall(batch)
 
-    def unions_of_moments(self, batch: Batch) -> PairFunction:
+    def shortcut(self, batch: Batch) -> PairFunction:
         groups, width = batch.groups, batch.rows.shape[1]
 
         def values(moments: Tensor, a: Integers, b: Integers) -> Tensor:

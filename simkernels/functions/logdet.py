@@ -12,8 +12,11 @@ from simkernels.ops.class_pairs import (
     PairFunction,
     column_products,
     union_namer,
+    unions_are_flat,
     unions_are_tall,
+    unions_of_matrix,
 )
+from simkernels.ops.dense import pairwise
 from simkernels.ops.logdet import (
     Namer,
     check_positive_definite,
@@ -41,11 +44,16 @@ class LogDet(UnionFunction):
     def class_total(self, batch: Batch, weight: float, name: Namer | None = None) -> Scalar:
         return logdet_total(batch, self.similarity.phi, self.jitter, weight, name)
 
-    def adds_moments(self, batch: Batch) -> bool:
+    def has_shortcut(self, batch: Batch) -> bool:
+        return unions_are_flat(batch) or self._adds_products(batch)
+
+    def _adds_products(self, batch: Batch) -> bool:
         return self.similarity.phi.kind == Kind.DOT and self.jitter > 0 and unions_are_tall(batch)
 
-    def unions_of_moments(self, batch: Batch) -> PairFunction:
+    def shortcut(self, batch: Batch) -> PairFunction:
         groups, width = batch.groups, batch.rows.shape[1]
+        if not self._adds_products(batch):
+            return unions_of_matrix(groups, pairwise(self.similarity.phi, batch.rows), self.jitter)
 
         def values(products: Tensor, a: Integers, b: Integers) -> Tensor:
             """A union's Z^T Z is the sum of its classes'."""

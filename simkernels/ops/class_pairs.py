@@ -15,7 +15,7 @@ from simkernels.backends.closed_forms import add_up, by_autograd
 from simkernels.backends.panels import padded_rows, panels, piece_entries, size_buckets
 from simkernels.batch import Batch, Groups, Integers, Scalar, upload
 from simkernels.ops.autograd import differentiable
-from simkernels.ops.logdet import Namer
+from simkernels.ops.logdet import Namer, singular, stack_logdets
 
 
 class PairFunction(NamedTuple):
@@ -114,6 +114,41 @@ def _unions(groups: Groups, a: Integers, b: Integers) -> tuple[Integers, Groups]
     """The rows of each union in turn, and the unions as their classes."""
     members = groups.members(np.array([a, b]).T.ravel())
     return members, Groups.of_sizes(groups.counts[a] + groups.counts[b])
+
+
+def unions_are_flat(batch: Batch) -> bool:
+    """Whether the rows are so wide that `unions_of_matrix` is the quicker, and still O(n d)."""
+    size, width = batch.rows.shape
+    return len(batch.groups) > 3 and width >= max(256, size / 4, 2 * batch.groups.largest)
+
+
+def unions_of_matrix(groups: Groups, matrix: Tensor, jitter: float) -> PairFunction:
+    """logdet(the union's block of `matrix` + jitter I), so that no similarity is computed twice."""
+    size, side = len(matrix), len(matrix) + 2 * groups.largest
+    # Each place in a padded block has a row of the identity to itself.
+    diagonal = upload(np.where(np.arange(side) < size, jitter, 1.0), matrix)
+    extended = torch.constant_pad_nd(matrix, (0, side - size, 0, side - size))
+    extended.diagonal().add_(diagonal)
+
+    def values(entries: Tensor, a: Integers, b: Integers) -> Tensor:
+        members, unions = _unions(groups, a, b)
+        name, logdets = union_namer(groups, a, b), entries.new_zeros(len(a))
+        for bucket, places in size_buckets(unions, np.arange(len(a))):
+            padding = size + np.arange(places.shape[1])
+            rows = upload(np.where(places >= 0, members[places], padding), entries)
+            index = (rows * side)[:, :, None] + rows[:, None]
+            blocks = entries.index_select(0, index.flatten()).view_as(index)
+            complaint = partial(_singular_in, bucket, name, jitter)
+            logdets = logdets.index_copy(
+                0, upload(bucket, entries), stack_logdets(blocks, complaint)
+            )
+        return logdets
+
+    return PairFunction(values, extended.flatten(), 4 * groups.counts**2)
+
+
+def _singular_in(bucket: Integers, name: Namer, jitter: float, block: int) -> str:
+    return singular(name(bucket[block]), jitter)
 
 
 def unions_are_tall(batch: Batch) -> bool:
