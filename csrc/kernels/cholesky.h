@@ -149,6 +149,7 @@ template <class Solver, class Cost, class Solve>
 void for_each_block(Team team, int64_t count, Cost cost, Solve solve) {
   constexpr double kSharedCost = 2e7;    // below this, a block does not split well
   constexpr double kLongestCost = 2e10;  // above this, Ctrl-C could wait long for a worker
+  constexpr double kShortCost = 1e9;     // below this, a whole call can wait to see Ctrl-C
   constexpr double kTaskCost = 1e5;
   double total = 0;
   for (int64_t block = 0; block < count; ++block) total += cost(block);
@@ -170,12 +171,26 @@ void for_each_block(Team team, int64_t count, Cost cost, Solve solve) {
     Solver solver(team);
     team.alone().for_each(shared.size(), [&](int64_t index, int) { solve(solver, shared[index]); });
   }
+  const auto solve_tasks = [&](Solver& solver, Range run) {
+    for (int64_t task = run.begin; task < run.end; ++task) {
+      const Range blocks = tasks[task].second;
+      for (int64_t block = blocks.begin; block < blocks.end; ++block) solve(solver, block);
+    }
+  };
+  // Even tasks go in runs, which keeps rows on the core that gathered them.
+  const auto is_even = [&](const auto& task) { return task.first * tasks.size() < 1.5 * total; };
+  if (total < kShortCost && tasks.size() >= 8u * team.size() &&
+      std::all_of(tasks.begin(), tasks.end(), is_even)) {
+    return team.for_runs(tasks.size(), [&](Range run) {
+      Solver solver(team.alone());
+      solve_tasks(solver, run);
+    });
+  }
   std::stable_sort(tasks.begin(), tasks.end(), [](auto& a, auto& b) { return a.first > b.first; });
   std::vector<std::unique_ptr<Solver>> solvers(team.size());
   team.for_each(tasks.size(), [&](int64_t index, int worker) {
     if (!solvers[worker]) solvers[worker].reset(new Solver(team.alone()));
-    const Range blocks = tasks[index].second;
-    for (int64_t block = blocks.begin; block < blocks.end; ++block) solve(*solvers[worker], block);
+    solve_tasks(*solvers[worker], {index, index + 1});
   });
 }
 

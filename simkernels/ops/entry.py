@@ -72,11 +72,11 @@ def _scalar(
     backend = backend_for(z)
     gathered = backend.gather(_flat(z), order, objective.unit_length, wants_grad)
     value = objective.evaluate(Batch(gathered.rows, groups, gathered.grad)) if len(order) else 0.0
-    return (
-        guarded(_as_tensor(value, gathered.rows), gathered.guard),
-        partial(_scatter, backend, order, z.shape),
-        gathered,
-    )
+    value = guarded(_as_tensor(value, gathered.rows), gathered.guard)
+    if gathered.inverse_lengths is None and gathered.grad is not None:
+        # Then `scatter` reads only the shape of the rows, so their memory can go now.
+        gathered = Gathered(gathered.grad, *gathered[1:])
+    return value, partial(_scatter, backend, order, z.shape), gathered
 
 
 def _scatter(
