@@ -83,11 +83,14 @@ class Walk {
     std::vector<std::atomic<int>> done(blocks.size());
     std::vector<int> planned(blocks.size());
     std::vector<Task> tasks;
-    const int64_t rounds = std::max(down.size(), across.size());
+    const bool is_triangle = down.begin == across.begin;
+    if (is_triangle) run_neighbours(down, visit);
+    const int64_t rounds =
+        is_triangle ? round_up(down.size(), 2) - 2 : std::max(down.size(), across.size());
     for (int64_t round = 0; round < rounds; ++round) {
       for_round(down, across, round, [&](int a, int b) {
         tasks.push_back({a, b, planned[a], planned[b]});
-        planned[a] += 1, planned[b] += a != b;
+        planned[a] += 1, planned[b] += 1;
       });
       // Planning only so far ahead keeps the list of tasks from growing with the square of n.
       if (tasks.size() < 4096 && round + 1 < rounds) continue;
@@ -97,7 +100,7 @@ class Walk {
         team_.wait_for(done[b], b_turn);
         visit(start_tile(a, b, worker), worker);
         done[a].store(a_turn + 1, std::memory_order_release);
-        if (a != b) done[b].store(b_turn + 1, std::memory_order_release);
+        done[b].store(b_turn + 1, std::memory_order_release);
       });
       tasks.clear();
     }
@@ -125,7 +128,18 @@ class Walk {
     return tiles_[worker].tile;
   }
 
-  // The tiles of one round, which share no block.
+  // The three tiles of each two neighbouring blocks, on the thread that packed them.
+  template <class Visit>
+  void run_neighbours(Range range, const Visit& visit) {
+    team_.for_each(divide_up(range.size(), 2), [&](int64_t pair, int worker) {
+      const int64_t first = range.begin + 2 * pair, end = std::min(first + 2, range.end);
+      for (int64_t a = first; a < end; ++a) {
+        for (int64_t b = a; b < end; ++b) visit(start_tile(a, b, worker), worker);
+      }
+    });
+  }
+
+  // The other tiles of one round, which share no block.
   template <class Add>
   static void for_round(Range down, Range across, int64_t round, Add add) {
     if (down.begin != across.begin) {
@@ -136,13 +150,17 @@ class Walk {
       }
       return;
     }
-    // A round-robin tournament on an odd circle. The block left over meets itself; with an even
-    // count it meets the last block instead, and the diagonal takes a final round.
-    const int64_t count = down.size(), circle = count - 1 + count % 2;
-    for (int64_t i = 0; i < (round == circle ? count : circle); ++i) {
-      int64_t j = round == circle ? i : (round + circle - i) % circle;
-      if (j == i && round < circle && circle < count) j = circle;
-      if (i <= j) add(down.begin + i, down.begin + j);
+    // A round-robin tournament: all seats but the last form a circle. Neighbours sit so that they
+    // would meet in the round before the first.
+    const int64_t circle = round_up(down.size(), 2) - 1;
+    const auto block_at = [&](int64_t seat) {
+      return down.begin + (seat <= circle / 2 ? 2 * seat : 2 * (circle - seat) + 1);
+    };
+    for (int64_t i = 0; i < circle; ++i) {
+      const int64_t opposite = (round + 1 + circle - i) % circle,
+                    j = opposite == i ? circle : opposite;
+      const int64_t a = std::min(block_at(i), block_at(j)), b = std::max(block_at(i), block_at(j));
+      if (i < j && b < down.end) add(a, b);
     }
   }
 
