@@ -108,7 +108,7 @@ CASES = (
         partial(sk.total_information, GRAPH_CUT),
         eager_and_compiled(DenseForm(peers.graph_cut)),
         graph_cut_floor,
-        memory_shapes=MEMORY_SHAPES,
+        memory_shapes=MEMORY_SHAPES[::3],
     ),
     Case(
         "facility_location",

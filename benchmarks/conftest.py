@@ -18,7 +18,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group.addoption("--dtype", default="float32", choices=["float32", "float64"])
     group.addoption("--threads", type=int, default=2, help="torch's CPU threads (default: 2)")
     group.addoption(
-        "--seconds", type=float, default=0.25, help="time given to each contender (default: 0.25)"
+        "--seconds", type=float, default=0.12, help="time given to each contender (default: 0.12)"
     )
     group.addoption("--sweep-seed", type=int, default=0, help="which untuned shapes are drawn")
     group.addoption("--sweep-rounds", type=int, default=1, help="how many for each case")

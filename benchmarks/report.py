@@ -147,10 +147,35 @@ def scaling_row(entry: dict[str, Any]) -> dict[str, str]:
         "peak memory, of the input": f"{info['large_peak_of_input']:.1f}×",
         "second thread": f"{info['second_thread']:.2f}×",
         "second thread, sgemm": f"{info['second_thread_gemm']:.2f}×",
+        **{f"on {name}": milliseconds(time) for name, time in info["instruction_sets"].items()},
     }
 
 
-def memory_row(info: dict[str, Any]) -> dict[str, str]:
+def ciml_row(entry: dict[str, Any]) -> dict[str, str]:
+    info, ours = entry["extra_info"], entry["stats"]["median"]
+    return {
+        "Views": str(info["views"]),
+        "`fit`": milliseconds(ours),
+        "plain loop": milliseconds(info["plain_seconds"]),
+        "`fit` / plain": f"{ours / info['plain_seconds']:.2f}",
+        "plain with fused AdamW": milliseconds(info["fused_seconds"]),
+        "`fit` / that": f"{ours / info['fused_seconds']:.2f}",
+    }
+
+
+def growth_row(entry: dict[str, Any]) -> dict[str, str]:
+    info, seconds = entry["extra_info"], entry["stats"]["median"]
+    return {
+        "Case": info["case"],
+        "rows": f"{info['rows']:,}",
+        "time": milliseconds(seconds),
+        "µs a row": f"{1e6 * seconds / info['rows']:.0f}",
+        "peak extra MiB": mebibytes(info["peak_bytes"]),
+    }
+
+
+def memory_row(entry: dict[str, Any]) -> dict[str, str]:
+    info = entry["extra_info"]
     peak = info["peak_bytes"]
     return {
         "Case": info["case"],
@@ -158,6 +183,37 @@ def memory_row(info: dict[str, Any]) -> dict[str, str]:
         "peak extra MiB": mebibytes(peak),
         "of the input": "-" if peak is None else f"{peak / info['input_bytes']:.1f}×",
     }
+
+
+# The kind of a run's entries, their heading, their method, and the row that each one makes.
+FURTHER_TABLES = (
+    (
+        "scaling",
+        "More rows, threads and instruction sets",
+        "At d = 64, with 41 rows in a class. Threads and instruction sets are at N = 6,554.",
+        scaling_row,
+    ),
+    (
+        "memory",
+        "Memory on large batches",
+        "Forward plus backward in a fresh process, the gradient included.",
+        memory_row,
+    ),
+    (
+        "ciml",
+        "CIML",
+        "Four epochs on 1,680 random rows, on one thread. The plain loop is the same model in "
+        "stock modules, one for each view and pair, checked to give the same loss.",
+        ciml_row,
+    ),
+    (
+        "growth",
+        "CIML and the report on more rows",
+        "One epoch on one thread, on three views of 119 columns in all. The report is of 100 "
+        "skewed classes at d = 128.",
+        growth_row,
+    ),
+)
 
 
 def markdown(run: dict[str, Any], picture: str | None = None) -> str:
@@ -182,13 +238,9 @@ def markdown(run: dict[str, Any], picture: str | None = None) -> str:
     if ranked := sweep_rows(read_timings(run, "sweep")):
         note = "One shape and one kind of input or call for each case, drawn by seed. Worst first."
         parts += ["## Untuned shapes", note, table(ranked)]
-    scaling = [e for e in run["benchmarks"] if e["extra_info"].get("kind") == "scaling"]
-    if scaling:
-        note = "At d = 64, with 41 rows in a class. A second thread's gain is taken at N = 6,554."
-        parts += ["## More rows and more threads", note, table([*map(scaling_row, scaling)])]
-    if memory := [memory_row(info) for info in infos if info.get("kind") == "memory"]:
-        note = "Forward plus backward in a fresh process, the gradient included."
-        parts += ["## Memory on large batches", note, table(memory)]
+    for kind, heading, note, row in FURTHER_TABLES:
+        if rows := [row(e) for e in run["benchmarks"] if e["extra_info"].get("kind") == kind]:
+            parts += [f"## {heading}", note, table(rows)]
     return "\n\n".join(parts) + "\n"
 
 

@@ -5,7 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+
+from simkernels import SupConLoss
 
 
 @dataclass(frozen=True)
@@ -48,10 +50,26 @@ class Shape:
         centres = torch.randn(self.k, self.d, generator=generator)
         spread = 0.15 if self.variant == "clustered" else 1.0  # as late in training
         rows = centres[labels] + spread * torch.randn(self.n, self.d, generator=generator)
+        if self.variant == "trained":
+            rows = trained_embeddings(labels, self.d)
         length = 4.0 if self.variant == "large_norms" else 1.0
         dtype = {"bfloat16": torch.bfloat16, "float64": torch.float64}.get(self.variant, dtype)
         z = (length * torch.nn.functional.normalize(rows)).to(device, dtype)
         return z.requires_grad_(), labels.to(device)
+
+
+def trained_embeddings(labels: Tensor, width: int) -> Tensor:
+    """What a small network makes of noisy classes, after training on them with SupCon."""
+    with torch.random.fork_rng(devices=[]), torch.enable_grad():
+        torch.manual_seed(0)
+        inputs = torch.randn(int(labels.max()) + 1, 32)[labels] + 0.7 * torch.randn(len(labels), 32)
+        network = nn.Sequential(nn.Linear(32, 64), nn.ReLU(), nn.Linear(64, width))
+        optimiser, loss_fn = torch.optim.Adam(network.parameters(), 0.01), SupConLoss()
+        for batch in torch.randint(len(labels), (60, 128)):
+            optimiser.zero_grad()
+            loss_fn(network(inputs[batch]), labels[batch]).backward()
+            optimiser.step()
+    return network(inputs).detach()
 
 
 SHAPES = (

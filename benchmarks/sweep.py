@@ -18,6 +18,7 @@ VARIANTS = (
     "float64",
     "one_thread",
     "clustered",
+    "trained",
     "large_norms",
     "giant_class",
     "singletons",
@@ -44,15 +45,17 @@ def suits(case: Case, shape: Shape) -> bool:
     if shape.variant in ("singletons", "one_class") and any(x in case.name for x in NEED_CLASSES):
         return False
     largest = int(shape.class_sizes().max())
-    blocks = 2 * shape.k**2 if case.name == "logdet_mi" else shape.k
-    factors = "logdet" in case.name.lower()
-    if factors and blocks * largest * max(largest, shape.d) > MAX_PADDED_ENTRIES:
-        return False
+    if "logdet" in case.name.lower():
+        blocks = 2 * shape.k**2 if case.name == "logdet_mi" else shape.k
+        if blocks * largest * max(largest, shape.d) > MAX_PADDED_ENTRIES:
+            return False
+        if case.name != "logdet_mi":  # no other visits all pairs
+            return shape.n * (shape.d + largest) ** 2 <= MAX_MULTIPLY_ADDS and shape.k <= 2048
     return shape.n**2 * (shape.d + 64) <= MAX_MULTIPLY_ADDS
 
 
 def draw_shape(draw: random.Random, variant: str) -> Shape:
-    n = 2 * log_uniform(draw, 16, 4096)
+    n = 2 * log_uniform(draw, 16, 32_768)
     k = {"singletons": n, "one_class": 1, "giant_class": n // 8}.get(variant)
     k = k or log_uniform(draw, 2, n // 4)
     return Shape(n, log_uniform(draw, 2, 4096), k, draw.random() < 0.3, variant)

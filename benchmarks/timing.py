@@ -68,7 +68,6 @@ def time_in_turns(
 
     estimates = {name: rough_seconds(step) for name, step in peers.items()}
     cutoff = max(budget, OUTCLASSED * min(estimates.values(), default=0))
-    yardstick_estimate = seconds(yardstick)
     our_calls = calls_per_turn(rough_seconds(ours))
     samples: dict[str, list[float]] = {name: [] for name in peers}
     yardstick_samples: list[float] = []
@@ -81,7 +80,7 @@ def time_in_turns(
         for name, step in peers.items():
             if turn == 0 or estimates[name] < cutoff:
                 samples[name] += burst(step, estimates[name])
-        yardstick_samples.extend(burst(yardstick, yardstick_estimate))
+        yardstick_samples.append(seconds(yardstick))
 
     benchmark.pedantic(ours, setup=let_the_others_run, rounds=TURNS * our_calls)  # type: ignore[no-untyped-call]
     medians = {name: statistics.median(times) for name, times in samples.items()}

@@ -1,24 +1,27 @@
-"""The timings of docs/ciml.md: python -m benchmarks.ciml_speed {loop,growth}"""
+"""CIML's fit beside a plain loop, and how CIML and the report grow with their input."""
 
 from __future__ import annotations
 
-import argparse
-import functools
 import math
 import statistics
+from functools import partial
 
 import numpy as np
+import pytest
 import torch
+from pytest_benchmark.fixture import BenchmarkFixture
 from sklearn.preprocessing import StandardScaler
 
 from benchmarks.memory import peak_extra_bytes
-from benchmarks.timing import seconds
+from benchmarks.shapes import Shape
+from benchmarks.timing import Step, seconds
+from simkernels.analysis import geometry_report
 from simkernels.ciml import CIML, CIMLClassifier
 from tests.ciml_plain import PlainCIML
 
 # The shapes of LandUse-21 and of the UCI digits.
 THREE_VIEWS, SIX_VIEWS = (20, 59, 40), (240, 76, 216, 47, 64, 6)
-CLASSES, ROWS, EPOCHS, TURNS = 21, 1680, 8, 3
+CLASSES, ROWS, EPOCHS, TURNS = 21, 1680, 4, 3
 
 
 def random_data(rows: int, sizes: tuple[int, ...]) -> tuple[list[np.ndarray], np.ndarray]:
@@ -53,41 +56,43 @@ def plain_fit(model: PlainCIML, views: list[np.ndarray], labels: np.ndarray, fus
             schedule.step()
 
 
-def loop() -> None:
-    print("| Views | fit, s | plain loop, s | ratio | with fused AdamW, s | ratio |")
-    for sizes in (THREE_VIEWS, SIX_VIEWS):
-        check_same_loss(sizes)
-        data = random_data(ROWS, sizes)
-        turns = []
-        for _ in range(TURNS):  # In turns, so that a slow spell falls on all alike.
-            fits = [functools.partial(CIMLClassifier(epochs=EPOCHS).fit, *data)]
-            for fused in (False, True):
-                model = PlainCIML(CIML(sizes, CLASSES))
-                fits.append(functools.partial(plain_fit, model, *data, fused))
-            turns.append([seconds(fit) for fit in fits])
-        ours, *plains = map(statistics.median, zip(*turns, strict=True))
-        cells = " | ".join(f"{plain:.2f} | {ours / plain:.2f}" for plain in plains)
-        print(f"| {len(sizes)} | {ours:.2f} | {cells} |")
-
-
-def one_epoch(rows: int) -> tuple[float, float]:
-    """The seconds and the peak extra MB of a fit."""
-    fit = functools.partial(CIMLClassifier(epochs=1).fit, *random_data(rows, THREE_VIEWS))
-    times = []
-    peak = peak_extra_bytes(lambda: times.append(seconds(fit)), "cpu")
-    return times[0], math.nan if peak is None else peak / 1e6
-
-
-def growth() -> None:
-    one_epoch(ROWS)  # loads what torch imports on first use
-    print("| Samples | one epoch, s | µs a sample | peak extra memory, MB |")
-    for rows in (12_500, 50_000, 200_000):
-        time, megabytes = one_epoch(rows)
-        print(f"| {rows:,} | {time:.2f} | {1e6 * time / rows:.0f} | {megabytes:.0f} |")
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("table", choices=["loop", "growth"])
+@pytest.mark.parametrize("sizes", [THREE_VIEWS, SIX_VIEWS], ids=len)
+def test_ciml_loop(benchmark: BenchmarkFixture, sizes: tuple[int, ...]) -> None:
     torch.set_num_threads(1)
-    {"loop": loop, "growth": growth}[parser.parse_args().table]()
+    check_same_loss(sizes)
+    data = random_data(ROWS, sizes)
+    plain: dict[bool, list[float]] = {False: [], True: []}
+
+    def let_the_others_run() -> None:  # in turns, so that a slow spell falls on all alike
+        for fused, times in plain.items():
+            times.append(seconds(partial(plain_fit, PlainCIML(CIML(sizes, CLASSES)), *data, fused)))
+
+    fit = partial(CIMLClassifier(epochs=EPOCHS).fit, *data)
+    benchmark.pedantic(fit, setup=let_the_others_run, rounds=TURNS)
+    benchmark.extra_info.update(
+        kind="ciml",
+        views=len(sizes),
+        plain_seconds=statistics.median(plain[False]),
+        fused_seconds=statistics.median(plain[True]),
+    )
+
+
+def ciml_epoch(rows: int) -> Step:
+    torch.set_num_threads(1)
+    return partial(CIMLClassifier(epochs=1).fit, *random_data(rows, THREE_VIEWS))
+
+
+def report(rows: int) -> Step:
+    z, labels = Shape(rows, 128, 100, skewed=True).batch()
+    return partial(geometry_report, z.detach(), labels)
+
+
+@pytest.mark.parametrize(
+    ("name", "rows"),
+    [("CIML", 20_000), ("CIML", 200_000), ("geometry_report", 5000), ("geometry_report", 50_000)],
+)
+def test_growth(benchmark: BenchmarkFixture, name: str, rows: int) -> None:
+    step_for = ciml_epoch if name == "CIML" else report
+    step_for(500)()  # loads what torch imports on first use
+    peak = benchmark.pedantic(peak_extra_bytes, (step_for(rows), "cpu"), rounds=1)
+    benchmark.extra_info.update(kind="growth", case=name, rows=rows, peak_bytes=peak)
