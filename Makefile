@@ -21,6 +21,7 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 
 bench: $(VENV)/.dev $(VENV)/.built
+	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest benchmarks/test_speed.py -n auto --compile-only
 	$(BIN)/pytest benchmarks
 	$(BIN)/python -m benchmarks.report --write
 

@@ -22,11 +22,14 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     )
     group.addoption("--sweep-seed", type=int, default=0, help="which untuned shapes are drawn")
     group.addoption("--sweep-rounds", type=int, default=1, help="how many for each case")
+    group.addoption(
+        "--compile-only", action="store_true", help="fill the compiler's cache, and time nothing"
+    )
     group.addoption("--no-peers", action="store_true", help="time our call alone, for tuning")
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    if config.option.benchmark_json is None:
+    if config.option.benchmark_json is None and not config.option.compile_only:
         LAST_RUN.parent.mkdir(exist_ok=True)
         config.option.benchmark_json = LAST_RUN
     # pytest-benchmark's own table would show our times without the peers'.

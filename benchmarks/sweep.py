@@ -28,7 +28,7 @@ SCALAR_ONLY = ("compiled", "views")
 # The peers of these cases are written for more than one class, or for classes of several rows.
 NEED_CLASSES = ("Loss", "score.", "mi", "covariance")
 MAX_MULTIPLY_ADDS = 2**33
-MAX_PADDED_ENTRIES = 2**25
+MAX_PADDED_ENTRIES = 2**24
 
 
 def log_uniform(draw: random.Random, low: int, high: int) -> int:
@@ -51,7 +51,7 @@ def suits(case: Case, shape: Shape) -> bool:
             return False
         if case.name != "logdet_mi":  # no other visits all pairs
             return shape.n * (shape.d + largest) ** 2 <= MAX_MULTIPLY_ADDS and shape.k <= 2048
-    return shape.n**2 * (shape.d + 64) <= MAX_MULTIPLY_ADDS
+    return shape.n**2 * (shape.d + 192) <= MAX_MULTIPLY_ADDS
 
 
 def draw_shape(draw: random.Random, variant: str) -> Shape:

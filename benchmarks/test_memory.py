@@ -41,7 +41,9 @@ def test_memory(
     threads: int,
 ) -> None:
     def in_a_fresh_process() -> int | None:
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload([__name__])  # so that torch is imported only once
+        with ProcessPoolExecutor(1, context) as pool:
             return pool.submit(first_call_peak, case.name, shape, device, dtype, threads).result()
 
     benchmark.group = f"{case.name} (memory)"

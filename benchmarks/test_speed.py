@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from functools import partial
 
 import pytest
@@ -75,6 +76,13 @@ def test_speed(
     run = forward_only if shape.variant == "no_grad" else forward_and_backward
     if shape.variant == "one_thread":
         torch.set_num_threads(1)
+
+    if pytestconfig.getoption("compile_only"):
+        with contextlib.suppress(InductorError):
+            for name, call in calls.items():
+                if "compiled" in (shape.variant if name == "ours" else name):
+                    run(call, z, labels)
+        pytest.skip("compiled")
 
     with sk.use_backend("reference"):
         expected = run(case.ours, z.detach().double().requires_grad_(), labels)

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from simkernels import checks, functions
+from simkernels.backends import backend_for
 from simkernels.backends.contract import Memo, Reduction
 from simkernels.batch import Array, Batch, Floats, Scalar, namespace, summed, upload
 from simkernels.losses.base import Loss
@@ -79,12 +80,13 @@ class _PairLoss(Loss):
         value = total(Phi(Kind.DISTANCE, -1 / largest), 1.0, memo)
         if batch.grad is not None:
             # Scaling all rows leaves the loss as it is, which fixes its slope in `largest`.
-            first, second = ends
-            offsets = batch.rows - batch.rows[first]
-            step = offsets[second] * (1 / largest)
-            step *= offsets.mul_(batch.grad).sum()
-            batch.grad[first].add_(step, alpha=1 / largest)
-            batch.grad[second].add_(step, alpha=-1 / largest)
+            light, (first, second) = backend_for(batch.rows).light, ends
+            growth = light((batch.rows - batch.rows[0]).mul_(batch.grad).sum())
+            rows, grad = light(batch.rows), light(batch.grad)
+            with np.errstate(all="ignore"):
+                step = (rows[second] - rows[first]) / largest * (growth / largest)
+                grad[first] += step
+                grad[second] -= step
         return value
 
 

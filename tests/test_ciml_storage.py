@@ -13,8 +13,8 @@ from ciml_data import blobs, tiny
 import simkernels as sk
 from simkernels.ciml import CIMLClassifier
 
-# Saved by release 0.1.0 from tiny().fit(views, ["ash", "elm", "oak"]). Never write it again.
-VERSION_1 = Path(__file__).parent / "saved_models" / "version_1.ciml"
+# One file for each format version, from tiny() on blobs(). Never write them again.
+SAVED = Path(__file__).parent / "saved_models"
 
 
 def round_trip(model, folder):
@@ -22,13 +22,17 @@ def round_trip(model, folder):
     return CIMLClassifier.load(folder / "model.ciml")
 
 
-def test_a_model_of_format_version_1_still_opens_and_predicts_the_same():
+@pytest.mark.parametrize(
+    ("version", "when_saved", "id_column"),
+    [(1, [0.9898008, 0.9159185, 0.9752728], None), (2, [0.9897880, 0.9159475, 0.9752334], "name")],
+)
+def test_a_model_of_each_format_version_opens_and_predicts_the_same(version, when_saved, id_column):
     state = torch.get_rng_state()
-    model = CIMLClassifier.load(VERSION_1)
+    model = CIMLClassifier.load(SAVED / f"version_{version}.ciml")
+    assert model.reading_.id_column == id_column
     assert torch.equal(torch.get_rng_state(), state)
     centres = [6 * np.eye(size)[(np.arange(3) + v) % 3] for v, size in enumerate((3, 3, 4))]
     assert model.predict(centres).tolist() == ["ash", "elm", "oak"]
-    when_saved = [0.9898008, 0.9159185, 0.9752728]
     np.testing.assert_allclose(model.predict_proba(centres).diagonal(), when_saved, rtol=1e-5)
 
 

@@ -143,3 +143,10 @@ def test_a_transform_that_cannot_see_the_kernels_is_refused(transform):
         else:
             with forward_ad.dual_level():
                 loss(forward_ad.make_dual(z, z))
+
+
+def test_a_total_past_the_range_of_float32_is_not_finite(backend):
+    z = torch.full((40, 3), 1e18, device=backend.device)
+    value = sk.total_information(sk.GraphCut(sk.Dot()), z, torch.arange(40) % 2)
+    assert value.dtype == torch.float32
+    assert not value.isfinite()

@@ -1,16 +1,18 @@
 """Log-determinants of given matrices, and of blocks that are nearly singular or too large."""
 
 import math
+from functools import partial
 
 import calls
 import literal
 import pytest
 import torch
-from accuracy import assert_close, assert_matches_formula
+from accuracy import assert_close, assert_matches_formula, value_and_gradient
 from batches import draw, randn
 from calls import COSINE, DOT, POSITIVE_DEFINITE, RBF, Call
 
 import simkernels as sk
+from simkernels.similarity import Kind, Phi
 
 BLOCK_LIMIT = 16_384
 NOT_POSITIVE_DEFINITE = (ValueError, torch.linalg.LinAlgError)
@@ -111,6 +113,32 @@ def test_a_tall_block_of_low_rank_stays_accurate(backend, similarity):
     z = (randn(40, 3) @ randn(3, 8, seed=1)).float().to(backend.device)
     call = calls.class_logdet(similarity, jitter=1e-5)
     assert_matches_formula(call, z, torch.arange(40) % 2)
+
+
+class TripleDot(sk.Similarity):
+    phi = Phi(Kind.DOT, gain=3.0)
+
+
+@pytest.mark.parametrize("size", [3, 30], ids=["wide", "tall"])
+def test_a_multiple_of_the_dot_product_keeps_its_factor(backend, size):
+    def formula(z, _):
+        return torch.logdet(3 * z @ z.T + 0.5 * torch.eye(size).to(z))
+
+    z, labels = randn(size, 5).to(backend.device), [0] * size
+    got = value_and_gradient(partial(sk.total_information, sk.LogDet(TripleDot(), 0.5)), z, labels)
+    for pair in zip(got, value_and_gradient(formula, z, labels), strict=True):
+        assert_close(*pair, 1e-10)
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize(("sizes", "width"), [((700,), 45), ((450,), 401), ((230, 500, 3), 200)])
+def test_tall_blocks_hold_across_the_edges_of_their_chunks(
+    target, set_threads, threads, sizes, width
+):
+    set_threads(threads)
+    call = calls.class_logdet(COSINE, jitter=0.5)
+    assert_matches_formula(call, *draw(call, sizes, width, device=target.device))
 
 
 @pytest.mark.parametrize("width", [4, 16, 64])

@@ -39,6 +39,29 @@ def test_small_pieces_give_the_same_result(backend, call, width, monkeypatch):
     assert_matches_formula(call, *draw(call, width=width, device=backend.device))
 
 
+@pytest.mark.parametrize("entries", [100, 10**6])
+@pytest.mark.parametrize("make", [calls.mutual_information, calls.per_pair])
+@pytest.mark.parametrize("similarity", calls.POSITIVE_DEFINITE, ids=literal.kind)
+def test_unions_of_wide_rows_match_the_formula(backend, similarity, make, entries, monkeypatch):
+    monkeypatch.setattr(class_pairs, "piece_entries", lambda rows: entries)
+    call = make(sk.LogDet(similarity, 0.1))
+    assert_matches_formula(call, *draw(call, (5, 1, 9, 4, 6), 260, device=backend.device))
+
+
+def test_a_singular_union_of_wide_rows_is_named(backend):
+    z = torch.eye(300, device=backend.device)[[0, 1, 2, 3, 4, 5, 6, 4]]
+    with pytest.raises(ValueError, match=r"class 7 and class 9 together.*jitter"):
+        sk.mutual_information(sk.LogDet(RBF, jitter=0), z, [2, 2, 2, 5, 7, 7, 8, 9])
+
+
+@pytest.mark.parametrize("temperature", [0.024, 0.026, 1e4])
+@pytest.mark.parametrize("sizes", [(1, 1, 1), (30, 2, 11)], ids=str)
+def test_a_soft_maximum_holds_with_and_without_subtracting_its_peak(target, sizes, temperature):
+    f = sk.FacilityLocation(RBF, temperature)
+    for call in (calls.total_information(f), calls.per_pair(f)):
+        assert_matches_formula(call, *draw(call, sizes, device=target.device))
+
+
 @pytest.mark.large
 @pytest.mark.parametrize("f", [sk.LogDet(RBF), sk.LogDet(DOT), COVARIANCE], ids=name_of)
 def test_the_unions_are_never_all_held_at_once(backend, f, monkeypatch):

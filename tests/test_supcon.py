@@ -36,6 +36,12 @@ def test_a_small_temperature_stays_finite_and_accurate(target, temperature):
         assert_matches_formula(call, z.double(), labels)
 
 
+@pytest.mark.parametrize("temperature", [0.024, 0.026])
+def test_it_holds_with_and_without_subtracting_the_peak(target, temperature):
+    call = calls.supcon(temperature)
+    assert_matches_formula(call, *draw(call, (40, 1, 33), 3, device=target.device))
+
+
 def test_a_batch_with_no_positives_gives_zero(backend):
     z = randn(6, 3).to(backend.device)
     value, gradient = value_and_gradient(sk.SupConLoss(), z, torch.arange(6))

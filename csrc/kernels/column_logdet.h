@@ -16,10 +16,12 @@ class ColumnLogDet {
     const double logdet = cholesky_.factor(how.min_pivot);
     if (std::isnan(logdet) || !rows.grad) return logdet;
     cholesky_.invert();
-    const int64_t chunks = round_up(divide_up(rows.count, kChunk), team.size());
-    team.for_each(chunks, [&](int64_t chunk, int) {
-      add_gradient(rows.slice({rows.count * chunk / chunks, rows.count * (chunk + 1) / chunks}),
-                   2 * gain * how.weight);
+    team.for_runs(rows.count, [&](Range run) {
+      const int64_t step = divide_up(run.size(), divide_up(run.size() + !run.size(), kChunk));
+      for (int64_t first = run.begin; first < run.end; first += step) {
+        add_gradient(rows.slice({first, std::min(run.end, first + step)}), 2 * gain * how.weight);
+        team.stop_if_asked();
+      }
     });
     return logdet;
   }
@@ -96,7 +98,7 @@ class ColumnLogDet {
   void add_gradient(Rows<T> rows, T weight) const {
     const Matrix<T> inverse = cholesky_.matrix;
     const int64_t width = rows.width, depth = divide_up(width, divide_up(width, kPanelDepth));
-    for (int64_t k = 0; k < width && rows.count; k += depth) {
+    for (int64_t k = 0; k < width; k += depth) {
       for (int64_t j = 0; j < width; j += kPanel<T>) {
         const Matrix<T> grad{rows.grad + j, width};
         const int64_t left_over = width - j;

@@ -12,12 +12,12 @@ except the blocks that it factors, and a `Memo` of at most a few times the size 
 
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from torch import Tensor
 
-from simkernels.batch import Array, Batch, Floats, Groups, Integers, Scalar
+from simkernels.batch import Batch, Floats, Groups, Integers, Scalar
 from simkernels.similarity import Phi
 
 
@@ -85,8 +85,8 @@ class Backend(Protocol):
     def takes(self, tensor: Tensor) -> bool:
         """Whether it can run on this tensor's device."""
 
-    def light(self, tensor: Tensor) -> Array:
-        """The same memory, in the form on which small sums and products cost least."""
+    def light(self, tensor: Tensor) -> Any:
+        """An `Array` on the same memory, in the form on which small sums and products cost least."""
 
     def group(self, ids: Integers) -> tuple[Integers, Groups]:
         """What `batch.group` gives."""

@@ -73,6 +73,9 @@ def total_by_panels(
 
 
 def _fixed(batch: Batch, weights: PairWeights) -> Weigh:
+    same, between, factor, _ = weights
+    if all(isinstance(part, float) for part in weights[:3]) and same == between * factor:
+        return lambda table, _: torch.full_like(table, float(same))
     classes = upload(batch.groups.classes(), batch.rows)
     own, row, column = upload(weights.stacked(batch.groups), batch.rows)
 
