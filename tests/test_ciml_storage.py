@@ -15,6 +15,7 @@ from simkernels.ciml import CIMLClassifier
 
 # One file for each format version, from tiny() on blobs(). Never write them again.
 SAVED = Path(__file__).parent / "saved_models"
+VERSION_1 = SAVED / "version_1.ciml"
 
 
 def round_trip(model, folder):

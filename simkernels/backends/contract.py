@@ -86,7 +86,7 @@ class Backend(Protocol):
         """Whether it can run on this tensor's device."""
 
     def light(self, tensor: Tensor) -> Any:
-        """An `Array` on the same memory, in the form on which small sums and products cost least."""
+        """The same memory, as the `Array` on which small sums and products cost least."""
 
     def group(self, ids: Integers) -> tuple[Integers, Groups]:
         """What `batch.group` gives."""
