@@ -8,14 +8,7 @@ from torch import Tensor
 from simkernels import checks
 from simkernels.batch import Batch, Integers, Scalar, upload
 from simkernels.functions.by_unions import UnionFunction
-from simkernels.ops.class_pairs import (
-    PairFunction,
-    column_products,
-    union_namer,
-    unions_are_flat,
-    unions_are_tall,
-    unions_of_matrix,
-)
+from simkernels.ops.class_pairs import PairFunction
 from simkernels.ops.dense import pairwise
 from simkernels.ops.logdet import (
     Namer,
@@ -24,6 +17,13 @@ from simkernels.ops.logdet import (
     logdet_total,
     singular,
     stack_logdets,
+)
+from simkernels.ops.unions import (
+    column_products,
+    union_namer,
+    unions_are_flat,
+    unions_are_tall,
+    unions_of_matrix,
 )
 from simkernels.similarity import Kind, Similarity
 

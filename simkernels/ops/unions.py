@@ -1,0 +1,122 @@
+"""The ways to build the union of each two classes: from rows, a matrix, or column products."""
+
+import itertools
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from simkernels.backends import backend_for
+from simkernels.backends.closed_forms import add_up
+from simkernels.backends.panels import padded_rows, size_buckets
+from simkernels.batch import Batch, Groups, Integers, Scalar, upload
+from simkernels.ops.autograd import differentiable
+from simkernels.ops.class_pairs import PairFunction, pair_chunks
+from simkernels.ops.logdet import MAX_BLOCK_ROWS, Namer, singular, stack_logdets
+
+
+def union_namer(groups: Groups, a: Integers, b: Integers) -> Namer:
+    labels = groups.labels
+    return lambda pair: f"class {labels[a[pair]]} and class {labels[b[pair]]} together"
+
+
+def unions_of_rows(batch: Batch, per_class: Callable[[Batch, Namer], Tensor]) -> PairFunction:
+    """`per_class` on a batch that has each union of two classes as a class."""
+    groups = batch.groups
+
+    def values(rows: Tensor, a: Integers, b: Integers) -> Tensor:
+        members, unions = _unions(groups, a, b)
+        joined = rows.index_select(0, upload(members, rows))
+        return per_class(Batch(joined, unions), union_namer(groups, a, b))
+
+    return PairFunction(values, batch.rows, groups.counts * batch.rows.shape[1])
+
+
+def union_total(batch: Batch, class_total: Callable[[Batch, Namer], Scalar]) -> Scalar:
+    """The sum of `unions_of_rows`, as a term, from a term that sums over a batch's classes."""
+    rows, groups, grad = batch.rows, batch.groups, batch.grad
+
+    def chunk_total(a: Integers, b: Integers) -> Scalar:
+        members, unions = _unions(groups, a, b)
+        joined = backend_for(rows).gather(rows, members, False, grad is not None)
+        total = class_total(Batch(joined.rows, unions, joined.grad), union_namer(groups, a, b))
+        if grad is not None and joined.grad is not None:
+            grad.index_add_(0, upload(members, rows), joined.grad)
+        return total
+
+    return add_up(itertools.starmap(chunk_total, pair_chunks(groups.counts * rows.shape[1], rows)))
+
+
+def _unions(groups: Groups, a: Integers, b: Integers) -> tuple[Integers, Groups]:
+    """The rows of each union in turn, and the unions as their classes."""
+    members = groups.members(np.array([a, b]).T.ravel())
+    return members, Groups.of_sizes(groups.counts[a] + groups.counts[b])
+
+
+def unions_are_flat(batch: Batch) -> bool:
+    """Whether the rows are so wide that `unions_of_matrix` is the quicker, and still O(n d)."""
+    size, width = batch.rows.shape
+    is_small = 2 * batch.groups.largest <= min(width, MAX_BLOCK_ROWS)
+    return is_small and len(batch.groups) > 3 and width >= max(256, size / 4)
+
+
+def unions_of_matrix(groups: Groups, matrix: Tensor, jitter: float) -> PairFunction:
+    """logdet(the union's block of `matrix` + jitter I), so that no similarity is computed twice."""
+    size, side = len(matrix), len(matrix) + 2 * groups.largest
+    # Each place in a padded block has a row of the identity to itself.
+    diagonal = upload(np.where(np.arange(side) < size, jitter, 1.0), matrix)
+    extended = torch.constant_pad_nd(matrix, (0, side - size, 0, side - size))
+    extended.diagonal().add_(diagonal)
+
+    def values(entries: Tensor, a: Integers, b: Integers) -> Tensor:
+        members, unions = _unions(groups, a, b)
+        name, logdets = union_namer(groups, a, b), entries.new_zeros(len(a))
+        for bucket, places in size_buckets(unions, np.arange(len(a))):
+            padding = size + np.arange(places.shape[1])
+            rows = upload(np.where(places >= 0, members[places], padding), entries)
+            index = (rows * side)[:, :, None] + rows[:, None]
+            blocks = entries.index_select(0, index.flatten()).view_as(index)
+            complaint = partial(_singular_in, bucket, name, jitter)
+            logdets = logdets.index_copy(
+                0, upload(bucket, entries), stack_logdets(blocks, complaint)
+            )
+        return logdets
+
+    return PairFunction(values, extended.flatten(), 4 * groups.counts**2)
+
+
+def _singular_in(bucket: Integers, name: Namer, jitter: float, block: int) -> str:
+    return singular(name(bucket[block]), jitter)
+
+
+def unions_are_tall(batch: Batch) -> bool:
+    """Whether a typical union has more rows than columns. Then K d^2 is below 2 n d."""
+    size, width = batch.rows.shape
+    return 2 * size > width * len(batch.groups)
+
+
+def column_products(rows: Tensor, groups: Groups, jitter: float) -> Tensor:
+    """Z^T Z + jitter I for each class, [K, d, d]. Differentiable."""
+    buckets = list(size_buckets(groups, np.arange(len(groups))))
+
+    def pullback(upstream: Tensor, rows: Tensor) -> tuple[Tensor]:
+        grad = torch.zeros_like(rows)
+        for bucket, members in buckets:
+            index, padded = padded_rows(rows, members)
+            weights = upstream.index_select(0, upload(bucket, rows))
+            grad.index_add_(0, index, (padded @ (weights + weights.mT)).flatten(0, 1))
+        return (grad,)
+
+    def forward(wants_grad: bool, rows: Tensor) -> Any:
+        products = rows.new_empty(len(groups), rows.shape[1], rows.shape[1])
+        for bucket, members in buckets:
+            padded = padded_rows(rows, members)[1]
+            products.index_copy_(0, upload(bucket, rows), padded.mT @ padded)
+        products.diagonal(dim1=1, dim2=2).add_(jitter)
+        return products, pullback, (rows,)
+
+    # Left to autograd, the backward products would follow an autocast around backward().
+    return differentiable(forward, rows)
