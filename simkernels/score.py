@@ -108,7 +108,7 @@ class FacilityLocation(_PairLoss):
     def summarise(self, values: Any, sizes: Floats, shift: float) -> tuple[Scalar, Array]:
         weight = self.temperature / _BASE_TEMPERATURE * self.lamda
         xp, share = namespace(values), weight / len(sizes)
-        # Every similarity is at most 1, so no exponential overflows.
+        # Every similarity is at most 1, so this is at most e times the number of rows.
         others = xp.exp(values[1] + shift)
         sums = others + upload(sizes, values)
         slopes = xp.zeros_like(values)

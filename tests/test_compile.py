@@ -78,10 +78,19 @@ def test_set_mutual_information_compiles():
 @pytest.mark.parametrize("wants_grad", [False, True])
 def test_the_scalar_op_passes_opcheck(dtype, wants_grad):
     text, numbers = sk.SIMLoss(sk.GraphCut(sk.Dot())).describe()
-    numbers = torch.tensor([1, *numbers], dtype=torch.float64)
+    numbers = [torch.tensor(number, dtype=torch.float64) for number in numbers]
     z = randn(2, 6, 3).to(dtype).transpose(0, 1).requires_grad_(wants_grad)
     for labels in (None, torch.arange(6) % 2):
-        torch.library.opcheck(scalar_op, (z, labels, text, numbers))
+        torch.library.opcheck(scalar_op, (z, labels, text, numbers, wants_grad))
+
+
+def test_an_exported_loss_keeps_its_gradient_and_the_names_that_were_stored():
+    z, labels = draw(GRAPH_CUT)
+    program = torch.export.export(sk.GraphCutLoss(), (z.requires_grad_(), labels))
+    exported = program.run_decompositions().module()
+    assert_matches_formula(replace(GRAPH_CUT, run=exported), z, labels)
+    names = [argument.name for argument in scalar_op._schema.arguments]
+    assert names == ["embeddings", "labels", "text", "numbers", "wants_grad"]
 
 
 @pytest.mark.parametrize(("dynamic", "graphs"), [(True, 1), (None, 2)])

@@ -150,3 +150,13 @@ def test_a_total_past_the_range_of_float32_is_not_finite(backend):
     value = sk.total_information(sk.GraphCut(sk.Dot()), z, torch.arange(40) % 2)
     assert value.dtype == torch.float32
     assert not value.isfinite()
+
+
+@each(calls.CALLS)
+def test_the_default_device_is_not_used(backend, call):
+    z, labels = draw(call, device=backend.device)
+    with torch.device("meta"):
+        value = call.run(z.requires_grad_(), labels)
+        (gradient,) = torch.autograd.grad(value.sum(), z)
+    assert gradient.device == z.device
+    assert torch.equal(value, call.run(z, labels))

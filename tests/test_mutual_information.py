@@ -4,14 +4,14 @@ import calls
 import literal
 import pytest
 import torch
-from accuracy import assert_close, assert_matches_formula
+from accuracy import assert_close, assert_matches_formula, value_and_gradient
 from batches import draw, randn
 from calls import COVARIANCE, DOT, FLVMI, RBF, SATURATED, SOFT_COVER, each, name_of
 from test_footprint import LargestTensor
 
 import simkernels as sk
 from simkernels.backends import panels
-from simkernels.ops import class_pairs
+from simkernels.ops import class_pairs, unions
 
 FUNCTIONS = [*calls.RBF_FUNCTIONS, sk.LogDet(DOT, 0.5), SOFT_COVER, FLVMI, COVARIANCE, SATURATED]
 each_function = pytest.mark.parametrize("f", FUNCTIONS, ids=name_of)
@@ -44,11 +44,24 @@ def test_small_pieces_give_the_same_result(backend, call, width, monkeypatch):
 @pytest.mark.parametrize("similarity", calls.POSITIVE_DEFINITE, ids=literal.kind)
 def test_unions_of_wide_rows_match_the_formula(backend, similarity, make, entries, monkeypatch):
     monkeypatch.setattr(class_pairs, "piece_entries", lambda rows: entries)
+    monkeypatch.setattr(unions, "FEW_ENTRIES", 0)
     call = make(sk.LogDet(similarity, 0.1))
     assert_matches_formula(call, *draw(call, (5, 1, 9, 4, 6), 260, device=backend.device))
 
 
-def test_a_singular_union_of_wide_rows_is_named(backend):
+@pytest.mark.large
+def test_the_information_of_well_separated_wide_classes_keeps_its_digits(backend, monkeypatch):
+    monkeypatch.setattr(unions, "FEW_ENTRIES", 0)
+    labels = torch.arange(256) % 16
+    z = (randn(16, 256)[labels] + 0.5 * randn(256, 256, seed=1)) / 16
+    call = calls.mutual_information(sk.LogDet(sk.RBF(1.0), 1e-2))
+    got = value_and_gradient(call.run, z.float().to(backend.device), labels)[1]
+    want = value_and_gradient(call.formula, z.float().double(), labels)[1]
+    assert_close(got, want, 1e-4, what="gradient")  # of the result, not of the terms that cancel
+
+
+def test_a_singular_union_of_wide_rows_is_named(backend, monkeypatch):
+    monkeypatch.setattr(unions, "FEW_ENTRIES", 0)
     z = torch.eye(300, device=backend.device)[[0, 1, 2, 3, 4, 5, 6, 4]]
     with pytest.raises(ValueError, match=r"class 7 and class 9 together.*jitter"):
         sk.mutual_information(sk.LogDet(RBF, jitter=0), z, [2, 2, 2, 5, 7, 7, 8, 9])

@@ -11,7 +11,10 @@ class ColumnLogDet {
     const int64_t width = rows.width;
     const Team team = team_.for_work(double(rows.count) * width * (width + 32) / 4);
     cholesky_.start(width, rows.grad);
-    build(team, rows, gain);
+    build(team, rows);
+    for (int64_t i = 0; gain != 1 && i < width; ++i) {
+      scale_row<T>(cholesky_.matrix[i] + i, gain, width - i, cholesky_.matrix[i] + i);
+    }
     for (int64_t k = 0; k < width; ++k) cholesky_.diagonal[k] = cholesky_.matrix[k][k] + how.jitter;
     const double logdet = cholesky_.factor(how.min_pivot);
     if (std::isnan(logdet) || !rows.grad) return logdet;
@@ -31,7 +34,7 @@ class ColumnLogDet {
   static constexpr int kChunk = 192, kDepth = 128;
 
   // The upper triangle. Where it has too few squares to share out, threads also split the rows.
-  void build(Team team, Rows<T> rows, T gain) {
+  void build(Team team, Rows<T> rows) {
     const Matrix<T> matrix = cholesky_.matrix;
     const int64_t width = rows.width, side = divide_up(width, kChunk),
                   entries = width * matrix.stride;
@@ -47,7 +50,7 @@ class ColumnLogDet {
       const int64_t part = task % parts, down = task / parts / side, across = task / parts % side;
       if (down > across) return;
       const Rows<T> own = rows.slice({rows.count * part / parts, rows.count * (part + 1) / parts});
-      build_square(own, span(down), span(across), gain, sums_of(part), copies_[worker]);
+      build_square(own, span(down), span(across), sums_of(part), copies_[worker]);
     });
     for (int64_t part = 1; part < parts; ++part) {
       const Matrix<T> sums = sums_of(part);
@@ -59,7 +62,7 @@ class ColumnLogDet {
     }
   }
 
-  void build_square(Rows<T> rows, Range down, Range across, T gain, Matrix<T> sums,
+  void build_square(Rows<T> rows, Range down, Range across, Matrix<T> sums,
                     Buffer<T>& memory) const {
     const bool is_diagonal = down.begin == across.begin;
     const int64_t stride = odd_stride<T>(round_up(down.size(), kColumnUnit<T>));
@@ -73,12 +76,11 @@ class ColumnLogDet {
       if (!is_diagonal) copy_columns(some, across, right);
       for (int64_t j = 0; j < across.size(); j += kPanel<T>) {
         const Matrix<T> out{sums[down.begin] + across.begin + j, sums.stride};
-        panel_product<T>(is_diagonal ? std::min(down.size(), j + kPanel<T>) : down.size(),
-                         across.size() - j, some.count, {left.data, 1, stride},
-                         {right.data + j, stride}, {}, Multiply{},
-                         [=](int64_t i, int at, Vec<T> sum) SK_LAMBDA {
-                           store(out[i] + at, (first ? load(out[i] + at) : Vec<T>{}) + gain * sum);
-                         });
+        panel_product<T>(
+            is_diagonal ? std::min(down.size(), j + kPanel<T>) : down.size(), across.size() - j,
+            some.count, {left.data, 1, stride}, {right.data + j, stride}, {}, Multiply{},
+            [=](int64_t i, int at, Vec<T> sum)
+                SK_LAMBDA { store(out[i] + at, (first ? load(out[i] + at) : Vec<T>{}) + sum); });
       }
     }
   }

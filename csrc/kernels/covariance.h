@@ -3,7 +3,7 @@
 template <class T>
 class CovarianceRoots {
  public:
-  // They have a gradient of zeros if `rows` have one.
+  // If `rows` have a gradient, the roots get one of their own, which starts at zero.
   Rows<T> of(Rows<T> rows) {
     const int64_t width = rows.width, entries = rows.count * width;
     scale_ = 1 / std::sqrt(T(rows.count)), share_ = 1 / (rows.count + std::sqrt(T(rows.count)));

@@ -19,7 +19,7 @@ def widened(values: Tensor) -> Tensor:
 
 
 def add_up(parts: Iterable[Scalar]) -> Scalar:
-    """In float64, since thousands of parts would round a running float32 sum too often."""
+    """Widened, since thousands of parts would round a running float32 sum too often."""
     total: Scalar = 0.0
     for part in parts:
         total = total + (widened(part) if isinstance(part, Tensor) else part)

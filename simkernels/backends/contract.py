@@ -94,7 +94,10 @@ class Backend(Protocol):
     def gather(
         self, z: Tensor, order: Integers | None, unit_length: bool, with_grad: bool = False
     ) -> Gathered:
-        """z[order], widened from half precision to float32. For None it may be z itself."""
+        """z[order], widened from half precision to float32. For None it may be z itself.
+
+        `with_grad` asks for the zeros that its terms will add to, which costs least here.
+        """
 
     def scatter(
         self, grad: Tensor, scale: Tensor, gathered: Gathered, order: Integers | None, size: int

@@ -27,28 +27,29 @@ class UnionFunction(SetFunction):
         """Whether `shortcut` beats building each union from its rows."""
 
     @abstractmethod
-    def shortcut(self, batch: Batch) -> PairFunction: ...
+    def shortcut(self, batch: Batch) -> tuple[Tensor, PairFunction]:
+        """f of each class, and of each union."""
 
     def per_pair(self, batch: Batch) -> Tensor:
-        together = pair_matrix(
-            self.shortcut(batch)
-            if self.has_shortcut(batch)
-            else unions_of_rows(batch, self.per_class)
-        )
-        alone = self.per_class(batch)
-        return alone[:, None] + alone - together
+        if self.has_shortcut(batch):
+            alone, unions = self.shortcut(batch)
+        else:
+            alone, unions = self.per_class(batch), unions_of_rows(batch, self.per_class)
+        return alone[:, None] + alone - pair_matrix(unions)
 
     def total(self, batch: Batch, ti_weight: float, mi_weight: float = 0.0) -> Scalar:
         others = len(batch.groups) - 1
         if not (mi_weight and others):
             return self.class_total(batch, ti_weight) if ti_weight else 0.0
-        together: Scalar
+        class_weight = ti_weight + mi_weight * others
+
+        def by_shortcut(batch: Batch) -> Tensor:
+            alone, unions = self.shortcut(batch)
+            return class_weight * alone.sum() - mi_weight * pair_sum(unions)
+
         if self.has_shortcut(batch):
-            together = through_autograd(
-                batch, lambda batch: -mi_weight * pair_sum(self.shortcut(batch))
-            )
-        else:
-            together = union_total(
-                batch, lambda unions, name: self.class_total(unions, -mi_weight, name)
-            )
-        return together + self.class_total(batch, ti_weight + mi_weight * others)
+            return through_autograd(batch, by_shortcut)
+        together = union_total(
+            batch, lambda unions, name: self.class_total(unions, -mi_weight, name)
+        )
+        return together + self.class_total(batch, class_weight)

@@ -40,7 +40,7 @@ class CovarianceLogDet(UnionFunction):
     def has_shortcut(self, batch: Batch) -> bool:
         return unions_are_tall(batch)
 
-    def shortcut(self, batch: Batch) -> PairFunction:
+    def shortcut(self, batch: Batch) -> tuple[Tensor, PairFunction]:
         groups, width = batch.groups, batch.rows.shape[1]
 
         def values(moments: Tensor, a: Integers, b: Integers) -> Tensor:
@@ -60,7 +60,9 @@ class CovarianceLogDet(UnionFunction):
         covariances = column_products(roots, groups, self.jitter)
         means = closed_forms.moments(batch.rows, groups).means
         moments = torch.cat([covariances, means[:, None]], 1)  # [K, d + 1, d]
-        return PairFunction(values, moments, np.full(len(groups), width * width))
+        return self.per_class(batch), PairFunction(
+            values, moments, np.full(len(groups), width * width)
+        )
 
 
 def _in_float64(batch: Batch) -> Batch:

@@ -19,11 +19,11 @@ from simkernels.ops.logdet import (
     stack_logdets,
 )
 from simkernels.ops.unions import (
+    blocks_of_matrix,
     column_products,
     union_namer,
     unions_are_flat,
     unions_are_tall,
-    unions_of_matrix,
 )
 from simkernels.similarity import Kind, Similarity
 
@@ -50,10 +50,10 @@ class LogDet(UnionFunction):
     def _adds_products(self, batch: Batch) -> bool:
         return self.similarity.phi.kind == Kind.DOT and self.jitter > 0 and unions_are_tall(batch)
 
-    def shortcut(self, batch: Batch) -> PairFunction:
+    def shortcut(self, batch: Batch) -> tuple[Tensor, PairFunction]:
         groups, width = batch.groups, batch.rows.shape[1]
         if not self._adds_products(batch):
-            return unions_of_matrix(groups, pairwise(self.similarity.phi, batch.rows), self.jitter)
+            return blocks_of_matrix(groups, pairwise(self.similarity.phi, batch.rows), self.jitter)
 
         def values(products: Tensor, a: Integers, b: Integers) -> Tensor:
             """A union's Z^T Z is the sum of its classes'."""
@@ -65,4 +65,6 @@ class LogDet(UnionFunction):
             return logdets + upload((sizes - width) * np.log(self.jitter), logdets)
 
         products = column_products(batch.rows, groups, self.jitter / 2)
-        return PairFunction(values, products, np.full(len(groups), width * width // 2 + 1))
+        return self.per_class(batch), PairFunction(
+            values, products, np.full(len(groups), width * width // 2 + 1)
+        )

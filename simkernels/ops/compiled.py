@@ -23,6 +23,9 @@ _NOT_IN_ONE_GRAPH = (
     "simkernels runs this call outside the graph. Only its scalar losses and measures, with the "
     "labels as a tensor, an array or a flat list of numbers, compile with fullgraph=True."
 )
+# torch's caches know an op only by its arguments. Raise this comment, which ends the op's text,
+# whenever `_backward` changes.
+_REVISION = " # 2"
 
 
 class Described(Protocol):
@@ -33,7 +36,7 @@ class Described(Protocol):
     def value_and_gradient(
         self, embeddings: Tensor, labels: Labels | None
     ) -> tuple[Tensor, Tensor]:
-        """Both in the embeddings' dtype, which is float32 or float64. Called under no_grad."""
+        """Both in the embeddings' dtype, which is float32 or float64."""
 
 
 def as_one_op(scalar: Described, embeddings: Tensor, labels: Labels | None) -> Tensor:
@@ -46,8 +49,9 @@ def as_one_op(scalar: Described, embeddings: Tensor, labels: Labels | None) -> T
     text, numbers = scalar.describe()
     # As products with a tensor, settings that follow a schedule cause no further recompile.
     one = torch.ones((), dtype=torch.float64, device="cpu")
-    settings = torch.stack([one, *(one * number for number in numbers)])
-    value: Tensor = scalar_op(embeddings, labels, text, settings)
+    settings = [one * number for number in numbers]
+    wants_grad = torch.is_grad_enabled() and embeddings.requires_grad
+    value: Tensor = scalar_op(embeddings, labels, text + _REVISION, settings, wants_grad)[0]
     return value
 
 
@@ -88,14 +92,15 @@ def working_dtype(embeddings: Tensor) -> torch.dtype:
 
 
 def _run(
-    embeddings: Tensor, labels: Tensor | None, text: str, settings: Tensor, wants_grad: bool
+    embeddings: Tensor, labels: Tensor | None, text: str, numbers: list[Tensor], wants_grad: bool
 ) -> tuple[Tensor, Tensor]:
     """The described scalar and its gradient, which stays unrounded until it has been scaled."""
-    scalar: Described = rebuild(text, *settings.tolist()[1:])
+    scalar: Described = rebuild(text, *[number.item() for number in numbers])
+    embeddings = embeddings.detach()
     if embeddings.dtype.itemsize < 4:
         embeddings = embeddings.float()
     if not wants_grad:
-        value = scalar.run_eagerly(embeddings.detach(), labels).to(embeddings.dtype)
+        value = scalar.run_eagerly(embeddings, labels).to(embeddings.dtype)
         return value, value.new_empty(0)
     # An op's body runs below autograd, but the closed forms inside this one need it.
     keys, guard = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
@@ -104,49 +109,37 @@ def _run(
 
 
 def _shapes(
-    embeddings: Tensor, labels: Tensor | None, text: str, settings: Tensor, wants_grad: bool
+    embeddings: Tensor, labels: Tensor | None, text: str, numbers: list[Tensor], wants_grad: bool
 ) -> tuple[Tensor, Tensor]:
     value = embeddings.new_empty((), dtype=working_dtype(embeddings))
     return value, value.new_empty(embeddings.shape if wants_grad else 0)
 
 
-class _Scaled(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, embeddings: Tensor, *arguments: Any) -> Tensor:
-        both: tuple[Tensor, Tensor] = both_op(embeddings, *arguments)
-        value, grad = both
-        ctx.save_for_backward(grad, embeddings)
-        return value
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        grad, embeddings = ctx.saved_tensors
-        # This is grad * upstream, but the compiler cannot drop `embeddings` from it. A compiled
-        # backward pass that reads nothing with a gradient passes for a constant, and a second
-        # derivative is then silently wrong.
-        scaled = (torch.where(upstream.isnan(), embeddings, grad) * upstream).to(embeddings.dtype)
-        if torch.is_grad_enabled():
-            scaled = first_order_only(scaled, upstream, embeddings)
-        return scaled, None, None, None, None
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.mark_non_differentiable(output[1])
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(output[1], inputs[0])
+    ctx.number_count = len(inputs[3])
 
 
-def _attached(embeddings: Tensor, labels: Tensor | None, text: str, settings: Tensor) -> Tensor:
-    wants_grad = torch.is_grad_enabled() and embeddings.requires_grad
-    apply: Callable[..., Tensor] = _Scaled.apply
-    return apply(embeddings, labels, text, settings, wants_grad)
+def _backward(ctx: Any, upstream: Tensor, _: None) -> tuple[Any, ...]:
+    grad, embeddings = ctx.saved_tensors
+    # This is grad * upstream, but the compiler cannot drop `embeddings` from it. A compiled
+    # backward pass that reads nothing with a gradient passes for a constant, and a second
+    # derivative is then silently wrong.
+    scaled = (torch.where(upstream.isnan(), embeddings, grad) * upstream).to(embeddings.dtype)
+    if torch.is_grad_enabled():
+        scaled = first_order_only(scaled, upstream, embeddings)
+    return scaled, None, None, [None] * ctx.number_count, None
 
 
-def _define(name: str, function: Callable[..., Any], key: str) -> Any:
-    # The labels are read on the host, which a CUDA graph cannot record.
-    tags = [torch.Tag.cudagraph_unsafe, torch.Tag.pt2_compliant_tag]
-    schema = torch.library.infer_schema(function, mutates_args=())
-    torch.library.define(f"simkernels::{name}", schema, tags=tags)
-    torch.library.impl(f"simkernels::{name}", key, function)
-    return getattr(torch.ops.simkernels, name).default
-
-
-# The compiler opens the second op and keeps only the first, so no Python wrapper is left for the
-# compiled code to call. Those of torch.library.custom_op show in a small batch's time.
-both_op = _define("value_and_gradient", _run, "CompositeExplicitAutograd")
-torch.library.register_fake(both_op, _shapes)
-scalar_op = _define("scalar", _attached, "CompositeImplicitAutograd")
+# torch.library.custom_op would add wrappers that show in a small batch's time. Exported programs
+# store this name and the names of the arguments.
+_NAME = "simkernels::scalar"
+# It reads the labels on the host, which a CUDA graph cannot record.
+_TAGS = [torch.Tag.cudagraph_unsafe, torch.Tag.pt2_compliant_tag]
+torch.library.define(_NAME, torch.library.infer_schema(_run, mutates_args=()), tags=_TAGS)
+torch.library.impl(_NAME, "default", _run)
+torch.library.register_fake(_NAME, _shapes)
+torch.library.register_autograd(_NAME, _backward, setup_context=_save)
+scalar_op = torch.ops.simkernels.scalar.default

@@ -54,7 +54,8 @@ def _pairwise_forward(phi: Phi, unit_length: bool, wants_grad: bool, *sides: Ten
     backend = backend_for(sides[0])
 
     def pullback(upstream: Tensor, values: Tensor | None, *saved: Any) -> Any:
-        gathered = [Gathered(*saved[start : start + 4]) for start in range(0, len(saved), 4)]
+        size = len(Gathered._fields)
+        gathered = [Gathered(*saved[start : start + size]) for start in range(0, len(saved), size)]
         upstream = upstream.contiguous()
         values = upstream if values is None else values
         grads = backend.pairwise_grad(*_rows(gathered), phi, values, upstream)

@@ -75,7 +75,7 @@ def _scalar(
     value = guarded(_as_tensor(value, gathered.rows), gathered.guard)
     if gathered.inverse_lengths is None and gathered.grad is not None:
         # Then `scatter` reads only the shape of the rows, so their memory can go now.
-        gathered = Gathered(gathered.grad, *gathered[1:])
+        gathered = Gathered(gathered.grad, None, gathered.guard, gathered.grad)
     return value, partial(_scatter, backend, order, z.shape), gathered
 
 
@@ -84,7 +84,8 @@ def _scatter(
 ) -> tuple[Tensor]:
     """The gradient of the embeddings, from a `Gathered` that holds that of its rows."""
     gathered, size = Gathered(*saved), shape[0] if len(shape) == 2 else shape[0] * shape[1]
-    grad = backend.scatter(saved[-1], guarded(scale, gathered.guard), gathered, order, size)
+    assert gathered.grad is not None
+    grad = backend.scatter(gathered.grad, guarded(scale, gathered.guard), gathered, order, size)
     return (grad if len(shape) == 2 else grad.view(shape),)
 
 
@@ -163,9 +164,10 @@ class _Gather:
         scatter = partial(_scatter, backend, self.order, z.shape)
 
         def pullback(upstream: Tensor, *saved: Any) -> tuple[Tensor]:
-            return scatter(upstream.new_ones(()), *saved, upstream.contiguous())
+            with_grad = Gathered(*saved)._replace(grad=upstream.contiguous())
+            return scatter(upstream.new_ones(()), *with_grad)
 
-        return gathered.rows, pullback, gathered[:-1]
+        return gathered.rows, pullback, gathered
 
 
 def guarded(result: Tensor, guard: Tensor | None) -> Tensor:

@@ -6,7 +6,7 @@ The others are differentiable.
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -44,7 +44,7 @@ def row_total(
         def total_of(leaf: Tensor) -> Tensor:
             values = phi.gain * closed_forms.row_dots(leaf, groups)
             total, slopes = summarise(values.detach())
-            return total + ((values - values.detach()) * torch.as_tensor(slopes)).sum()
+            return total + ((values - values.detach()) * cast(Tensor, slopes)).sum()
 
         return closed_forms.by_autograd(total_of, rows, grad)
     backend, memo = backend_for(rows), memo or Memo.for_gradient(grad is not None, reduction)

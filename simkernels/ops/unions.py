@@ -11,11 +11,14 @@ from torch import Tensor
 
 from simkernels.backends import backend_for
 from simkernels.backends.closed_forms import add_up
-from simkernels.backends.panels import padded_rows, size_buckets
+from simkernels.backends.panels import padded_rows, piece_entries, size_buckets
 from simkernels.batch import Batch, Groups, Integers, Scalar, upload
 from simkernels.ops.autograd import differentiable
 from simkernels.ops.class_pairs import PairFunction, pair_chunks
-from simkernels.ops.logdet import MAX_BLOCK_ROWS, Namer, singular, stack_logdets
+from simkernels.ops.logdet import MAX_BLOCK_ROWS, Namer, class_name, singular, stack_logdets
+
+# Unions that copy no more entries than this are done sooner than a matrix is set up.
+FEW_ENTRIES = 2**20
 
 
 def union_namer(groups: Groups, a: Integers, b: Integers) -> Namer:
@@ -57,35 +60,43 @@ def _unions(groups: Groups, a: Integers, b: Integers) -> tuple[Integers, Groups]
 
 
 def unions_are_flat(batch: Batch) -> bool:
-    """Whether the rows are so wide that `unions_of_matrix` is the quicker, and still O(n d)."""
+    """Whether the rows are so wide that `blocks_of_matrix` is the quicker, and still O(n d)."""
     size, width = batch.rows.shape
     is_small = 2 * batch.groups.largest <= min(width, MAX_BLOCK_ROWS)
-    return is_small and len(batch.groups) > 3 and width >= max(256, size / 4)
+    fits = size * size <= piece_entries(batch.rows)
+    copied = (len(batch.groups) - 1) * size * width
+    return is_small and fits and len(batch.groups) > 3 and width >= 256 and copied > FEW_ENTRIES
 
 
-def unions_of_matrix(groups: Groups, matrix: Tensor, jitter: float) -> PairFunction:
-    """logdet(the union's block of `matrix` + jitter I), so that no similarity is computed twice."""
+def blocks_of_matrix(groups: Groups, matrix: Tensor, jitter: float) -> tuple[Tensor, PairFunction]:
+    """logdet(a block of `matrix` + jitter I) for each class, and for each union.
+
+    No similarity is computed twice. The two nearly cancel in mutual information, and their
+    rounding does so only because they share the matrix.
+    """
     size, side = len(matrix), len(matrix) + 2 * groups.largest
     # Each place in a padded block has a row of the identity to itself.
-    diagonal = upload(np.where(np.arange(side) < size, jitter, 1.0), matrix)
     extended = torch.constant_pad_nd(matrix, (0, side - size, 0, side - size))
-    extended.diagonal().add_(diagonal)
+    extended.diagonal().add_(upload(np.where(np.arange(side) < size, jitter, 1.0), matrix))
 
-    def values(entries: Tensor, a: Integers, b: Integers) -> Tensor:
-        members, unions = _unions(groups, a, b)
-        name, logdets = union_namer(groups, a, b), entries.new_zeros(len(a))
-        for bucket, places in size_buckets(unions, np.arange(len(a))):
+    def logdets(entries: Tensor, members: Integers, sets: Groups, name: Namer) -> Tensor:
+        values = entries.new_zeros(len(sets))
+        for bucket, places in size_buckets(sets, np.arange(len(sets))):
             padding = size + np.arange(places.shape[1])
             rows = upload(np.where(places >= 0, members[places], padding), entries)
             index = (rows * side)[:, :, None] + rows[:, None]
             blocks = entries.index_select(0, index.flatten()).view_as(index)
-            complaint = partial(_singular_in, bucket, name, jitter)
-            logdets = logdets.index_copy(
-                0, upload(bucket, entries), stack_logdets(blocks, complaint)
-            )
-        return logdets
+            found = stack_logdets(blocks, partial(_singular_in, bucket, name, jitter))
+            values = values.index_copy(0, upload(bucket, entries), found)
+        return values
 
-    return PairFunction(values, extended.flatten(), 4 * groups.counts**2)
+    def unions(entries: Tensor, a: Integers, b: Integers) -> Tensor:
+        return logdets(entries, *_unions(groups, a, b), union_namer(groups, a, b))
+
+    flat = extended.flatten()
+    alone = logdets(flat, np.arange(size), groups, partial(class_name, groups))
+    # An entry of a union also holds its index, its inverse and its gradient.
+    return alone, PairFunction(unions, flat, 8 * groups.counts**2)
 
 
 def _singular_in(bucket: Integers, name: Namer, jitter: float, block: int) -> str:
