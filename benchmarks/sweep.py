@@ -44,6 +44,10 @@ def suits(case: Case, shape: Shape) -> bool:
         return False
     if shape.variant in ("singletons", "one_class") and any(x in case.name for x in NEED_CLASSES):
         return False
+    # With two classes, the compiled peer corrupts the heap (torch 2.13). With large norms, the
+    # value is far below the rounding of its terms, so there is nothing to check.
+    if case.name == "logdet_mi" and (shape.k == 2 or shape.variant == "large_norms"):
+        return False
     largest = int(shape.class_sizes().max())
     if "logdet" in case.name.lower():
         blocks = 2 * shape.k**2 if case.name == "logdet_mi" else shape.k
