@@ -165,6 +165,12 @@ void bind(py::module_ module) {
     call(&K::scatter, entries<T>(grad, {gathered.count, gathered.width}), *entries<T>(scale, {}),
          gathered, entries<T>(out, {out.shape(0), gathered.width}));
   });
+  module.def("transpose", [](Tensor table, Tensor out) {
+    const int64_t rows = table.shape(0), columns = table.shape(1);
+    const T* from = entries<T>(table, {rows, columns});
+    T* to = entries<T>(out, {columns, rows});
+    if (rows && columns) call(&K::transpose, from, rows, columns, to);
+  });
   module.def("pairwise", [](Tensor x, Tensor y, PhiTuple phi, Tensor values) {
     const Rows<T> first = rows_of<T>(x), second = y ? rows_of<T>(y) : first;
     require(first.width == second.width, "x and y differ in width");

@@ -76,6 +76,7 @@ template <class T>
 struct Kernels {
   bool (*gather)(Team, const T* source, Gathered<T>, T* zeros);  // whether all rows are finite
   void (*scatter)(Team, const T* grad, T scale, Gathered<T>, T* source_grad);
+  void (*transpose)(Team, const T* table, int64_t rows, int64_t columns, T* out);
   void (*pairwise)(Team, Rows<T> x, const Rows<T>* y, Phi, T* values);
   void (*pairwise_grad)(Team, Rows<T> x, const Rows<T>* y, Phi, const T* values, const T* upstream);
   void (*row_reduce)(Team, Rows<T>, Classes, Phi, Reduction, Memo<T>, T* values);

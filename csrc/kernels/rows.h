@@ -112,3 +112,25 @@ void scatter(Team team, const T* grad, T scale, Gathered<T> gathered, T* source_
     });
   });
 }
+
+// Turns a table by class into one by row, or back. torch takes as long for that as for the table.
+template <class T>
+void transpose_table(Team team, const T* table, int64_t rows, int64_t columns, T* out) {
+  constexpr int kSide = 2 * kCacheLine / sizeof(T);
+  const int64_t down = divide_up(rows, kSide);
+  team_for_entries(team, rows * columns).for_runs(down * divide_up(columns, kSide), [&](Range run) {
+    for (int64_t patch = run.begin; patch < run.end; ++patch) {
+      const int64_t top = patch % down * kSide, left = patch / down * kSide;
+      const Matrix<T> from{const_cast<T*>(table) + top * columns + left, columns};
+      const Matrix<T> to{out + left * rows + top, rows};
+      const int64_t height = std::min<int64_t>(kSide, rows - top),
+                    width = std::min<int64_t>(kSide, columns - left);
+      const int64_t whole_height = height - height % kLanes<T>,
+                    whole_width = width - width % kLanes<T>;
+      transpose(from, whole_height, whole_width, to);
+      for (int64_t i = 0; i < height; ++i) {
+        for (int64_t j = i < whole_height ? whole_width : 0; j < width; ++j) to[j][i] = from[i][j];
+      }
+    }
+  });
+}

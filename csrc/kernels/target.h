@@ -53,10 +53,10 @@ namespace {
 #include "logdet.h"
 
 template <class T>
-constexpr Kernels<T> kKernels{gather<T>,        scatter<T>,           pairwise<T>,
-                              pairwise_grad<T>, row_reduce<T>,        row_reduce_grad<T>,
-                              class_reduce<T>,  class_reduce_grad<T>, sum_total<T>,
-                              max_total<T>,     ragged_logdet<T>,     cholesky_logdet<T>};
+constexpr Kernels<T> kKernels{
+    gather<T>,     scatter<T>,         transpose_table<T>, pairwise<T>,          pairwise_grad<T>,
+    row_reduce<T>, row_reduce_grad<T>, class_reduce<T>,    class_reduce_grad<T>, sum_total<T>,
+    max_total<T>,  ragged_logdet<T>,   cholesky_logdet<T>};
 
 }  // namespace
 

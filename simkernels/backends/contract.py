@@ -104,6 +104,9 @@ class Backend(Protocol):
     ) -> Tensor:
         """The gradient twin of `gather` for the upstream `scale * grad`: a new [size, d]."""
 
+    def transposed(self, table: Tensor) -> Tensor:
+        """table.T, contiguous."""
+
     def pairwise(self, x: Tensor, y: Tensor | None, phi: Phi) -> Tensor:
         """phi(x_i, y_j), [R, M]. None stands for x itself."""
 

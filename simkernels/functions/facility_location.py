@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from simkernels import checks
+from simkernels.backends import backend_for
 from simkernels.backends.contract import PairWeights, Reduction
 from simkernels.backends.panels import Weigh
 from simkernels.batch import Batch, Scalar, upload
@@ -94,8 +95,9 @@ class FacilityLocation(SetFunction):
 
 def _weigh_by_rank(by_rank: Tensor) -> Weigh:
     def weigh(table: Tensor, panel: range) -> Tensor:
-        by_row = table.T.contiguous()  # sorts twice as fast
+        transposed = backend_for(table).transposed
+        by_row = transposed(table)  # sorts twice as fast
         order = by_row.argsort(dim=1, descending=True, stable=True)
-        return torch.empty_like(by_row).scatter_(1, order, by_rank.expand_as(by_row)).T
+        return transposed(torch.empty_like(by_row).scatter_(1, order, by_rank.expand_as(by_row)))
 
     return weigh

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from simkernels import checks
+from simkernels.backends import backend_for
 from simkernels.backends.closed_forms import sum_by_class
 from simkernels.backends.contract import Reduction
 from simkernels.backends.panels import panels, piece_entries
@@ -81,12 +82,17 @@ def _blocks(groups: Groups, phi: Phi, reduction: Reduction, wants_grad: bool, ro
     # With classes of a few rows, the whole table is little larger than the result.
     if size <= 4 * len(groups) or size * len(groups) <= piece_entries(rows):
         table, pullback, saved = class_table(groups, phi, reduction, wants_grad, rows)
-        blocks, spread, _ = _sum_rows(groups, wants_grad, table.T)
-        return blocks, lambda upstream, *saved: pullback(spread(upstream)[0].T, *saved), saved
+        transposed = backend_for(rows).transposed
+        blocks, spread, _ = _sum_rows(groups, wants_grad, transposed(table))
+        return (
+            blocks,
+            lambda upstream, *saved: pullback(transposed(*spread(upstream)), *saved),
+            saved,
+        )
 
     def summarise(table: Tensor, panel: range) -> Tensor:
         within = np.diff(groups.offsets.clip(panel.start, panel.stop))
-        return sum_by_class(table.T, Groups.of_sizes(within))
+        return sum_by_class(table.T.contiguous(), Groups.of_sizes(within))
 
     pieces = list(panels(range(size), len(groups), rows))
     return panel_sums(groups, phi, reduction, summarise, pieces, wants_grad, rows)

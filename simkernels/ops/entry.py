@@ -140,10 +140,15 @@ def in_one_node(
         if not per_row:
             return result, lambda upstream: (upstream,), ()
         places = order if len(shape) == 2 else order % shape[1] * shape[0] + order // shape[1]
-        index, size = upload(places, result), shape[:-1].numel()
-        restored = (result.new_empty if len(order) == size else result.new_zeros)(size, len(groups))
-        restored.index_copy_(0, index, result.T)
-        return restored, lambda upstream: (upstream.index_select(0, index).T,), ()
+        backend, size = backend_for(result), shape[:-1].numel()
+
+        def pullback(upstream: Tensor) -> tuple[Tensor]:
+            return (backend.transposed(upstream.index_select(0, upload(places, upstream))),)
+
+        if not len(groups):
+            return result.new_zeros(size, 0), pullback, ()
+        rows = Gathered(backend.transposed(result), None, None, None)
+        return backend.scatter(rows.rows, result.new_ones(()), rows, places, size), pullback, ()
 
     forward = chain(gather, step(groups), finish)
     return retry_in_float64(partial(differentiable, forward), embeddings)

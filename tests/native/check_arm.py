@@ -89,6 +89,9 @@ class Bindings:
         scale = scale.numpy().tobytes()
         self.call("scatter", grad, scale, order, z, inverse_lengths, *z.shape, out)
 
+    def transpose(self, table, out):
+        self.call("transpose", table, *table.shape, out)
+
     def pairwise(self, x, y, phi, values):
         self.call("pairwise", *rows(x), None if y is None else rows(y), *phi_of(phi), values)
 

@@ -80,6 +80,12 @@ def scatter(
     return out
 
 
+def transposed(table: Tensor) -> Tensor:
+    out = table.new_empty(table.shape[1], table.shape[0])
+    _KERNELS[table.dtype].transpose(table, out)
+    return out
+
+
 def pairwise(x: Tensor, y: Tensor | None, phi: Phi) -> Tensor:
     values = x.new_empty(x.shape[0], (x if y is None else y).shape[0])
     _KERNELS[x.dtype].pairwise(x, y, phi, values)

@@ -11,7 +11,7 @@ from simkernels.backends.reference.reductions import (
     row_reduce_grad,
     weighted_total,
 )
-from simkernels.backends.reference.rows import gather, light, scatter
+from simkernels.backends.reference.rows import gather, light, scatter, transposed
 from simkernels.batch import group
 
 __all__ = [
@@ -28,6 +28,7 @@ __all__ = [
     "row_reduce_grad",
     "scatter",
     "takes",
+    "transposed",
     "weighted_total",
 ]
 

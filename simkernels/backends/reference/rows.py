@@ -40,3 +40,7 @@ def scatter(
     if order is None:
         return grad
     return grad.new_zeros(size, grad.shape[1]).index_copy_(0, upload(order, grad), grad)
+
+
+def transposed(table: Tensor) -> Tensor:
+    return table.T.contiguous()
