@@ -21,7 +21,8 @@ turns with the peers. Every contender's value and gradient is first checked agai
 `reference` backend in float64. The speed-up is over the fastest form of autograd on the formula; \
 compiled forms have static shapes, and compile time is left out. The floor is the time of the \
 unavoidable multiply-adds at the matrix product's rate; SupCon can beat it where it keeps \
-its products between passes. Memory is the peak growth during a call. Skewed class sizes fall as 1 / rank."""
+its products between passes. Memory is the peak growth during a call. Skewed class sizes fall as \
+1 / rank."""
 
 
 @dataclass(frozen=True)
