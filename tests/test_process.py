@@ -148,7 +148,8 @@ def test_memory_stays_flat_over_ten_thousand_steps(collects_cycles, request):
         for index in range(steps):
             z, labels = batches[index % len(batches)]
             LOSSES[index % len(LOSSES)](z, labels).backward()
-        return psutil.Process().memory_info().rss, len(gc.get_objects())
+        objects = len(gc.get_objects())  # first, since its list leaves megabytes resident
+        return psutil.Process().memory_info().rss, objects
 
     if not collects_cycles:
         gc.disable()

@@ -166,14 +166,14 @@ class Walk {
 
   // Any point among the rows keeps their lengths small, so a sample's mean will do.
   const T* rough_centre() {
-    const int64_t samples = blocks.size() == 1 ? 4 : 16;
+    constexpr int kSamples = 16;
     const int64_t width = blocks[0].source.width, count = blocks.size();
     T* centre = centre_memory_.reserve(round_up(width, kLanes<T>));
     std::fill_n(centre, round_up(width, kLanes<T>), T(0));
-    for (int64_t sample = 0; sample < samples; ++sample) {
-      const Rows<T>& rows = blocks[sample * count / samples].source;
-      const T* row = rows.data + sample * count % samples * rows.count / samples * width;
-      for (int64_t k = 0; k < width; ++k) centre[k] += row[k] * (T(1) / samples);
+    for (int64_t sample = 0; sample < kSamples; ++sample) {
+      const Rows<T>& rows = blocks[sample * count / kSamples].source;
+      const T* row = rows.data + sample * count % kSamples * rows.count / kSamples * width;
+      for (int64_t k = 0; k < width; ++k) centre[k] += row[k] * (T(1) / kSamples);
     }
     return centre;
   }
