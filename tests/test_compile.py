@@ -6,7 +6,7 @@ import calls
 import literal
 import pytest
 import torch
-from accuracy import Expected, assert_close, assert_matches_formula
+from accuracy import Expected, assert_close, assert_matches_formula, upstream_for
 from batches import draw, randn
 from calls import DEFAULT_LOSSES, LOSSES, PAIRWISE, PER_CLASS, PER_ROW, RBF, SCALARS, Call, each
 from torch import nn
@@ -14,6 +14,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 import simkernels as sk
 from simkernels.ops.compiled import scalar_op
+from simkernels.similarity import Kind, Phi
 
 GRAPH_CUT = DEFAULT_LOSSES[0]
 # One takes its gradient from a kernel, and the other from autograd inside the op.
@@ -178,6 +179,88 @@ def test_a_subclass_may_wrap_forward():
     Expected.of(GRAPH_CUT, z, labels).check_value(compiled(Weighted(4.0))(z, labels) / 4)
 
 
+class Lifted(sk.Similarity):
+    """ShiftedEuclidean, as a user might write it."""
+
+    phi = Phi(Kind.SQUARED_DISTANCE, -1.0)
+
+    def __init__(self, shift):
+        self.shift = shift
+
+
+class Widened(sk.RBF):
+    factor = 1
+
+    @property
+    def phi(self):
+        return sk.RBF(self.tau * float(self.factor)).phi
+
+
+class Scaled(sk.SIMLoss):
+    scale = 1.0
+
+    def evaluate(self, batch):
+        return self.f.total(batch, float(self.scale))
+
+
+def cut(similarity):
+    return lambda z, labels: sk.total_information(sk.GraphCut(similarity), z, labels)
+
+
+def assert_is_cut_of(similarity, run, weight=1.0):
+    call = calls.sim_loss(sk.GraphCut(similarity), weight)
+    assert_matches_formula(replace(call, run=run), *draw(call, dtype=torch.float64))
+
+
+@pytest.mark.parametrize("shifts", [(0.5, 2.0, 3.5), (1, 2, 3)], ids=["floats", "integers"])
+def test_the_state_of_a_subclass_reaches_the_graph_and_may_change(shifts):
+    similarity = Lifted(0.0)
+    run = compiled(cut(similarity))
+    for similarity.shift in shifts:
+        assert_is_cut_of(sk.ShiftedEuclidean(similarity.shift), run)
+
+
+def test_state_that_hides_a_default_of_the_class_is_seen_once_it_is_set():
+    loss = Scaled(sk.GraphCut(Widened(0.5)))
+    run = compiled(loss)
+    assert_is_cut_of(sk.RBF(0.5), run)
+    loss.f.similarity.factor = 3
+    assert_is_cut_of(sk.RBF(1.5), run)
+    loss.scale = 2.5
+    assert_is_cut_of(sk.RBF(1.5), run, 2.5)
+
+
+def test_state_that_no_graph_can_carry_breaks_the_graph():
+    loss = Scaled(sk.GraphCut(RBF))
+    loss.scale = torch.tensor(2.5)
+    with pytest.raises(RuntimeError, match=r"holds state.*fullgraph=False"):
+        compiled(loss)(*draw(GRAPH_CUT))
+    assert_is_cut_of(RBF, compiled(loss, fullgraph=False), 2.5)
+
+
+def test_a_subclass_that_only_wraps_forward_may_hold_parameters():
+    class Learned(sk.SIMLoss):
+        def __init__(self):
+            super().__init__(sk.GraphCut(RBF))
+            self.weight = nn.Parameter(torch.tensor(2.5))
+
+        def forward(self, z, labels):
+            return self.weight * super().forward(z, labels)
+
+    assert_is_cut_of(RBF, compiled(Learned()), 2.5)
+
+
+def test_two_classes_of_one_name_stay_apart():
+    def lifted_by(amount):
+        class Fixed(sk.Similarity):
+            phi, shift = Lifted.phi, amount
+
+        return Fixed()
+
+    for similarity in [lifted_by(1.0), lifted_by(2.0)]:
+        assert_is_cut_of(sk.ShiftedEuclidean(similarity.shift), compiled(cut(similarity)))
+
+
 LABEL_FORMS = {
     "list": lambda labels: labels.tolist(),
     "array": lambda labels: labels.numpy(),
@@ -244,6 +327,25 @@ def test_a_second_derivative_is_refused(call, backend):
     with pytest.raises(RuntimeError, match=r"second derivative|double backward"):
         (gradient,) = torch.autograd.grad(value, z, create_graph=True)
         gradient.sum().backward()
+
+
+@pytest.mark.parametrize("backend", ["eager", "aot_eager", "inductor"])
+def test_a_gradient_penalty_is_refused_where_torch_would_drop_it(backend):
+    x, labels = draw(GRAPH_CUT)
+    run = compiled(lambda x, labels: GRAPH_CUT.run(2 * x + 1, labels), backend)
+    value = run(x.requires_grad_(), labels) + x.pow(3).sum()
+    with pytest.raises(RuntimeError, match="second derivative"):
+        (gradient,) = torch.autograd.grad(value, x, create_graph=True)
+        torch.autograd.grad(gradient.square().sum(), x)
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+def test_a_compiled_graph_may_be_retained(backend):
+    z, labels = draw(GRAPH_CUT)
+    value = compiled(GRAPH_CUT.run, backend)(z.requires_grad_(), labels)
+    value.backward(3 * upstream_for(value), retain_graph=True)
+    value.backward(-2 * upstream_for(value))
+    Expected.of(GRAPH_CUT, z, labels).check_gradient(z.grad)
 
 
 Z, LABELS = randn(12, 3), torch.arange(12) % 3

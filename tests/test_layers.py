@@ -7,7 +7,8 @@ import pytest
 
 PACKAGE = Path(__file__).parents[1] / "simkernels"
 LAYERS = [  # from the bottom up
-    {"checks", "settings"},
+    {"attributes", "checks", "forking"},
+    {"settings"},
     {"similarity", "batch"},
     {"backends"},
     {"ops"},

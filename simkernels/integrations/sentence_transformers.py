@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from simkernels.settings import Configured
+from simkernels.settings import Configured, refuse_stray
 
 
 class SentenceTransformerLoss(nn.Module):
@@ -24,6 +24,11 @@ class SentenceTransformerLoss(nn.Module):
             raise TypeError(f"loss must be a module such as sk.GraphCutLoss(), but got {loss!r}.")
         self.model = model  # the trainer replaces this with its distributed or compiled wrapper
         self.loss = loss
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in ("model", "loss"):
+            refuse_stray(self, name, ("model", "loss"))
+        super().__setattr__(name, value)
 
     def forward(self, sentence_features: Iterable[dict[str, Any]], labels: Tensor | None) -> Tensor:
         views = [self.model(features)["sentence_embedding"] for features in sentence_features]

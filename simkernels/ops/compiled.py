@@ -23,13 +23,17 @@ _NOT_IN_ONE_GRAPH = (
     "simkernels runs this call outside the graph. Only its scalar losses and measures, with the "
     "labels as a tensor, an array or a flat list of numbers, compile with fullgraph=True."
 )
-# torch's caches know an op only by its arguments. Raise this comment, which ends the op's text,
-# whenever `_backward` changes.
-_REVISION = " # 2"
+_NOT_DESCRIBED = (
+    "simkernels runs this call outside the graph, because a subclass in it holds state that the "
+    "graph cannot carry. Keep that state in numbers, strings and flags, or use fullgraph=False."
+)
+# torch's caches know an op only by its arguments, so the op's text ends in a version number.
+# Increase it whenever `_backward` changes.
+_REVISION = " # 3"
 
 
 class Described(Protocol):
-    def describe(self) -> tuple[str, list[float]]: ...
+    def describe(self) -> tuple[str, list[float]] | None: ...
 
     def run_eagerly(self, embeddings: Tensor, labels: Labels | None) -> Tensor: ...
 
@@ -46,7 +50,10 @@ def as_one_op(scalar: Described, embeddings: Tensor, labels: Labels | None) -> T
         labels = _listed_labels(labels)
     if not (isinstance(embeddings, Tensor) and (labels is None or isinstance(labels, Tensor))):
         return _run_outside_graph(scalar, embeddings, labels)
-    text, numbers = scalar.describe()
+    described = scalar.describe()
+    if described is None:
+        return _run_with_its_state(scalar, embeddings, labels)
+    text, numbers = described
     # As products with a tensor, settings that follow a schedule cause no further recompile.
     one = torch.ones((), dtype=torch.float64, device="cpu")
     settings = [one * number for number in numbers]
@@ -64,7 +71,7 @@ def _listed_labels(labels: Any) -> Any:
     return labels
 
 
-def outside_graph(function: Callable[_P, _R]) -> Callable[_P, _R]:
+def outside_graph(function: Callable[_P, _R], reason: str = _NOT_IN_ONE_GRAPH) -> Callable[_P, _R]:
     """Makes torch.compile break its graph around `function`, and not trace it.
 
     Applying torch.compiler.disable at import would load the compiler for every user.
@@ -73,7 +80,7 @@ def outside_graph(function: Callable[_P, _R]) -> Callable[_P, _R]:
     def call(*args: _P.args, **kwargs: _P.kwargs) -> _R:
         if not torch.compiler.is_compiling():
             return function(*args, **kwargs)
-        torch._dynamo.graph_break(msg=_NOT_IN_ONE_GRAPH)
+        torch._dynamo.graph_break(msg=reason)
         result: _R = torch.compiler.disable(function)(*args, **kwargs)
         return result
 
@@ -82,9 +89,12 @@ def outside_graph(function: Callable[_P, _R]) -> Callable[_P, _R]:
     return functools.wraps(function)(call)
 
 
-@outside_graph
-def _run_outside_graph(scalar: Described, embeddings: Tensor, labels: Labels | None) -> Tensor:
+def _run_eagerly(scalar: Described, embeddings: Tensor, labels: Labels | None) -> Tensor:
     return scalar.run_eagerly(embeddings, labels)
+
+
+_run_outside_graph = outside_graph(_run_eagerly)
+_run_with_its_state = outside_graph(_run_eagerly, _NOT_DESCRIBED)
 
 
 def working_dtype(embeddings: Tensor) -> torch.dtype:
@@ -124,22 +134,48 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 
 def _backward(ctx: Any, upstream: Tensor, _: None) -> tuple[Any, ...]:
     grad, embeddings = ctx.saved_tensors
-    # This is grad * upstream, but the compiler cannot drop `embeddings` from it. A compiled
-    # backward pass that reads nothing with a gradient passes for a constant, and a second
-    # derivative is then silently wrong.
+    if not torch.is_grad_enabled():
+        upstream = _refuse_graph_op(upstream)
+    # This is grad * upstream, but the compiler cannot drop `embeddings` from it. Where they are an
+    # input of the graph, torch then refuses a second derivative too, even with retain_graph=False.
     scaled = (torch.where(upstream.isnan(), embeddings, grad) * upstream).to(embeddings.dtype)
     if torch.is_grad_enabled():
         scaled = first_order_only(scaled, upstream, embeddings)
     return scaled, None, None, [None] * ctx.number_count, None
 
 
+def _refuse_graph(upstream: Tensor) -> Tensor:
+    """A copy. As an op it runs with the compiled backward pass, and so can see create_graph=True.
+
+    torch may tie that pass to none of the graph's inputs, and a second derivative then lacks its
+    term. This is the last chance to say so.
+    """
+    # With create_graph=True torch runs the pass as it is, or else as the forward of an
+    # autograd.Function. That turns both modes of differentiation off.
+    is_wrapped = not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+    keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph()
+    if torch.is_grad_enabled() or (is_wrapped and keeps_graph):
+        raise RuntimeError(
+            "simkernels does not compute second derivatives, and torch.compile could drop them in "
+            "silence, so create_graph=True is refused. For a gradient penalty on this term, write "
+            "it in plain torch, outside the compiled function."
+        )
+    return upstream.clone()
+
+
 # torch.library.custom_op would add wrappers that show in a small batch's time. Exported programs
 # store this name and the names of the arguments.
 _NAME = "simkernels::scalar"
-# It reads the labels on the host, which a CUDA graph cannot record.
+# It reads the labels on the host, which a CUDA graph cannot record. Nor can it record a check.
 _TAGS = [torch.Tag.cudagraph_unsafe, torch.Tag.pt2_compliant_tag]
 torch.library.define(_NAME, torch.library.infer_schema(_run, mutates_args=()), tags=_TAGS)
 torch.library.impl(_NAME, "default", _run)
 torch.library.register_fake(_NAME, _shapes)
 torch.library.register_autograd(_NAME, _backward, setup_context=_save)
 scalar_op = torch.ops.simkernels.scalar.default
+
+_REFUSAL = "simkernels::refuse_graph"
+torch.library.define(_REFUSAL, "(Tensor upstream) -> Tensor", tags=_TAGS)
+torch.library.impl(_REFUSAL, "default", _refuse_graph)
+torch.library.register_fake(_REFUSAL, lambda upstream: torch.empty_like(upstream))
+_refuse_graph_op = torch.ops.simkernels.refuse_graph.default
