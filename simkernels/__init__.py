@@ -2,6 +2,7 @@
 
 from simkernels import ops, score
 from simkernels.backends import use_backend
+from simkernels.forking import release_threads_at_forks
 from simkernels.functions import (
     CovarianceLogDet,
     FacilityLocation,
@@ -54,3 +55,5 @@ __all__ = [
     "total_information",
     "use_backend",
 ]
+
+release_threads_at_forks()

@@ -1,14 +1,12 @@
 """What a call costs a process: the modules that it loads and the memory that it holds."""
 
-import json
-import os
-import subprocess
 import sys
 
 import pytest
 import torch
 from batches import randn
 from calls import LEAN_SCALARS, each
+from fresh_process import run_python
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from simkernels.backends import panels
@@ -52,14 +50,6 @@ with sk.use_backend("cpu"):
             growth[f"{call}, {classes} classes"] = peak() - start
 print(json.dumps(growth))
 """
-
-
-def run_python(script: str, *arguments: str):
-    command = [sys.executable, "-c", script, *arguments]
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    done = subprocess.run(command, capture_output=True, text=True, env=environment)
-    assert done.returncode == 0, done.stderr
-    return json.loads(done.stdout)
 
 
 def test_importing_the_package_loads_only_torch_and_numpy():

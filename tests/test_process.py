@@ -1,6 +1,5 @@
 """The C++ behaves inside a real process: threads, forks, Ctrl-C, exit, and long runs."""
 
-import gc
 import signal
 import subprocess
 import sys
@@ -13,6 +12,7 @@ import pytest
 import torch
 from accuracy import value_and_gradient
 from batches import randn
+from fresh_process import run_python
 from torch.utils.data import DataLoader
 
 import simkernels as sk
@@ -48,7 +48,7 @@ def test_data_loader_workers_compute_losses_after_a_fork(set_threads):
     set_threads(1)  # as in a worker
     want = [step(index) for index in range(8)]
     set_threads(2)
-    step(8)  # The workers inherit a thread pool that has no threads.
+    step(8)  # starts the threads, which a fork does not copy
     loader = DataLoader(
         range(8),
         batch_size=None,
@@ -58,6 +58,33 @@ def test_data_loader_workers_compute_losses_after_a_fork(set_threads):
         timeout=HANG_SECONDS,
     )
     assert_identical(list(loader), want)
+
+
+FORK = """
+import json, multiprocessing, sys
+import torch
+import simkernels as sk
+
+def steps():
+    # Half precision is widened by torch, so that its threads run as well as ours.
+    z = torch.randn(600, 128, generator=torch.Generator().manual_seed(0)).half().requires_grad_()
+    losses = [sk.GraphCutLoss(), sk.FacilityLocationLoss(), sk.LogDetLoss(), sk.SupConLoss()]
+    values = torch.stack([loss(z, torch.arange(600) % 7) for loss in losses])
+    (gradient,) = torch.autograd.grad(values.sum(), z)
+    return [torch.get_num_threads(), values.tolist(), gradient[0].tolist()]
+
+torch.set_num_threads(2)
+results = [steps()]
+for _ in range(2):
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        results += [pool.apply_async(steps).get(int(sys.argv[1])), steps()]
+print(json.dumps(results))
+"""
+
+
+def test_a_child_that_is_forked_after_threads_have_run_has_threads_of_its_own():
+    first, *others = run_python(FORK, str(HANG_SECONDS))
+    assert others == 4 * [first]
 
 
 CHILD = """
@@ -139,22 +166,33 @@ def cpu_seconds(child: subprocess.Popen) -> float:
     return sum(psutil.Process(child.pid).cpu_times()[:2])
 
 
+# What a worker holds after other tests moves by megabytes, whatever these steps do.
+TRAIN = """
+import gc, json, sys
+import psutil, torch
+from batches import randn
+from test_process import LOSSES
+
+torch.set_num_threads(1)
+batches = [(randn(n, 16).float().requires_grad_(), torch.arange(n) % 5) for n in range(20, 45)]
+
+def train(steps):
+    for index in range(steps):
+        z, labels = batches[index % len(batches)]
+        LOSSES[index % len(LOSSES)](z, labels).backward()
+    objects = len(gc.get_objects())  # first, since its list leaves megabytes resident
+    return psutil.Process().memory_info().rss, objects
+
+if sys.argv[1] == "False":
+    gc.disable()
+print(json.dumps([train(500), train(10_000)]))
+"""
+
+
 @pytest.mark.large
 @pytest.mark.parametrize("collects_cycles", [True, False])
-def test_memory_stays_flat_over_ten_thousand_steps(collects_cycles, request):
-    batches = [(randn(n, 16).float().requires_grad_(), torch.arange(n) % 5) for n in range(20, 45)]
-
-    def train(steps: int) -> tuple[int, int]:
-        for index in range(steps):
-            z, labels = batches[index % len(batches)]
-            LOSSES[index % len(LOSSES)](z, labels).backward()
-        objects = len(gc.get_objects())  # first, since its list leaves megabytes resident
-        return psutil.Process().memory_info().rss, objects
-
-    if not collects_cycles:
-        gc.disable()
-        request.addfinalizer(gc.enable)
-    (resident, objects), (resident_after, objects_after) = train(500), train(10_000)
+def test_memory_stays_flat_over_ten_thousand_steps(collects_cycles):
+    (resident, objects), (resident_after, objects_after) = run_python(TRAIN, str(collects_cycles))
     # One copy of the rows left by each step of a single loss would be 5 MB, and 2,500 objects.
     assert resident_after - resident < 2**21
     assert objects_after - objects < 1000
