@@ -1,15 +1,19 @@
 """The log-determinant of a set's similarities."""
 
-from typing import ClassVar
+from collections.abc import Callable
+from typing import ClassVar, cast
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from simkernels import checks
 from simkernels.batch import Batch, Integers, Scalar, upload
 from simkernels.functions.by_unions import UnionFunction
-from simkernels.ops.class_pairs import PairFunction
+from simkernels.ops.class_pairs import PairFunction, pair_matrix, pair_sum
+from simkernels.ops.coupling import coupled_correlation, coupled_pairs
 from simkernels.ops.dense import pairwise
+from simkernels.ops.entry import through_autograd
 from simkernels.ops.logdet import (
     Namer,
     check_positive_definite,
@@ -18,6 +22,7 @@ from simkernels.ops.logdet import (
     singular,
     stack_logdets,
 )
+from simkernels.ops.retry import NeedsFloat64, known_to_fail
 from simkernels.ops.unions import (
     blocks_of_matrix,
     column_products,
@@ -29,7 +34,11 @@ from simkernels.similarity import Kind, Similarity
 
 
 class LogDet(UnionFunction):
-    """f(A) = logdet(S_A + jitter * I), for the similarities S_A among the rows of A."""
+    """f(A) = logdet(S_A + jitter * I), for the similarities S_A among the rows of A.
+
+    Its information is a difference of log-determinants, which is all rounding between classes that
+    lie far apart. Such a call runs again in float64, and if need be in a form with no difference.
+    """
 
     settings: ClassVar = {"similarity": check_positive_definite, "jitter": checks.non_negative}
     loss_name = "LogDetLoss"
@@ -43,6 +52,72 @@ class LogDet(UnionFunction):
 
     def class_total(self, batch: Batch, weight: float, name: Namer | None = None) -> Scalar:
         return logdet_total(batch, self.similarity.phi, self.jitter, weight, name)
+
+    def per_pair(self, batch: Batch) -> Tensor:
+        alone, unions = self.sets(batch)
+        information = alone[:, None] + alone - unions
+        sizes = alone.detach().abs() + upload(batch.groups.counts, alone)
+        is_lost = (information < self._least_share(batch) * (sizes[:, None] + sizes)).triu(1)
+        if not _needs_coupling(batch, is_lost):
+            return information
+        pairs = coupled_pairs(batch, self.similarity.phi, self.jitter, is_lost.numpy(force=True))
+        return torch.where(is_lost, pair_matrix(pairs), information)
+
+    def total(self, batch: Batch, ti_weight: float, mi_weight: float = 0.0) -> Scalar:
+        others = len(batch.groups) - 1
+        # Total information of this weight outweighs the rounding of the other term.
+        if abs(ti_weight) >= self._least_share(batch) * abs(mi_weight) * others:
+            return super().total(batch, ti_weight, mi_weight)
+
+        def coupled(batch: Batch) -> Tensor:
+            return mi_weight * pair_sum(coupled_pairs(batch, self.similarity.phi, self.jitter))
+
+        information = self._difference(
+            batch,
+            mi_weight * others,
+            lambda batch: self.set_totals(batch, mi_weight * others, -mi_weight),
+            lambda: through_autograd(batch, coupled),
+        )
+        return information + super().total(batch, ti_weight)
+
+    def correlation(self, batch: Batch) -> Scalar:
+        def terms(batch: Batch) -> tuple[Scalar, Scalar]:
+            # V comes first, so that a batch past a size limit is refused before any work.
+            whole = self.class_total(batch.merged(), -1.0)
+            return self.class_total(batch, 1.0), whole
+
+        if len(batch.groups) == 1:
+            return 0.0
+        return self._difference(
+            batch, 1.0, terms, lambda: coupled_correlation(batch, self.similarity.phi, self.jitter)
+        )
+
+    def _difference(
+        self,
+        batch: Batch,
+        class_weight: float,
+        terms: Callable[[Batch], tuple[Scalar, Scalar]],
+        coupled: Callable[[], Scalar],
+    ) -> Scalar:
+        """The sum of the classes' term and the unions', or `coupled` if too little is left."""
+        # A float32 call starts afresh, but one in float64 has to take the terms' gradient back.
+        is_wide = batch.rows.dtype == torch.float64
+        before = batch.grad.clone() if is_wide and batch.grad is not None else None
+        alone, together = terms(batch)
+        value, size = alone + together, cast(Scalar, abs(alone / class_weight)) + len(batch.rows)
+        if not _needs_coupling(batch, value / class_weight < self._least_share(batch) * size):
+            return value
+        if batch.grad is not None and before is not None:
+            batch.grad.copy_(before)
+        return coupled()
+
+    def _least_share(self, batch: Batch) -> float:
+        """The smallest difference that is trusted, as a share of |f| plus the number of rows."""
+        if batch.rows.dtype == torch.float64:
+            return 1e-5
+        # With RBF the float32 gradient's error measured 3e-8 to 1e-6, over that share. With a dot
+        # product it grows only as the share's root, and the value is the first to go.
+        return 2e-4 if self.similarity.phi.kind == Kind.DOT else 2e-3
 
     def has_shortcut(self, batch: Batch) -> bool:
         return unions_are_flat(batch) or self._adds_products(batch)
@@ -68,3 +143,12 @@ class LogDet(UnionFunction):
         return self.per_class(batch), PairFunction(
             values, products, np.full(len(groups), width * width // 2 + 1)
         )
+
+
+def _needs_coupling(batch: Batch, is_lost: Tensor | bool) -> bool:
+    """On a GPU this is read with the factorisations' own checks, and so adds no wait."""
+    if not known_to_fail(is_lost):
+        return False
+    if batch.rows.dtype != torch.float64:
+        raise NeedsFloat64
+    return True

@@ -37,6 +37,11 @@ def check_positive_definite(name: str, value: object) -> Similarity:
             f"{name} must be positive definite for LogDet, but got {similarity!r}, which is not. "
             "Use sk.RBF, sk.Cosine or sk.Dot."
         )
+    if similarity.shift:
+        raise ValueError(
+            f"{name} must have no shift for LogDet, but {similarity!r} has {similarity.shift}. "
+            "Use sk.RBF, sk.Cosine or sk.Dot."
+        )
     return similarity
 
 
