@@ -23,6 +23,7 @@ Array: TypeAlias = Tensor | NDArray[Any]
 Scalar: TypeAlias = Tensor | float
 
 IGNORED_LABEL = -100
+_FIT_INT64 = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool)
 
 
 @dataclass(slots=True)
@@ -88,9 +89,20 @@ def upload(array: NDArray[Any], like: Array) -> Any:
     tensor = torch.from_numpy(array)
     if like.is_cpu:
         return tensor
+    refuse_capture(like)
     # A copy from memory that is not pinned may wait for the GPU's earlier work.
     pinned = tensor.contiguous().pin_memory() if like.is_cuda else tensor
     return pinned.to(like.device, non_blocking=True)
+
+
+def refuse_capture(tensor: Tensor) -> None:
+    """A CUDA graph would replay what the host worked out for its first batch."""
+    if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
+        raise RuntimeError(
+            "This call of simkernels plans its work on the host, which a CUDA graph cannot record. "
+            "Call it outside the capture. GraphCutLoss, FacilityLocationLoss and SupConLoss can be "
+            "captured with their default settings, with integer labels on the GPU."
+        )
 
 
 def namespace(values: Array) -> ModuleType:
@@ -109,6 +121,25 @@ def row_labels(shape: Sequence[int], labels: Labels | None) -> Integers:
     """One checked integer for each row of embeddings.flatten(0, -2)."""
     ids = sample_labels(shape, labels)
     return ids.repeat(shape[1]) if len(shape) == 3 else ids
+
+
+def device_labels(embeddings: Tensor, labels: Labels | None) -> Tensor | None:
+    """One int64 for each sample, beside the embeddings, or None for a class to each sample.
+
+    Integers that are there already need no check of their values, and so no wait.
+    """
+    shape = embeddings.shape
+    if labels is None and len(shape) == 3:
+        return None
+    if (
+        isinstance(labels, Tensor)
+        and labels.dtype in _FIT_INT64
+        and labels.device == embeddings.device
+        and labels.shape in ((shape[0],), (shape[0], 1))
+    ):
+        return labels.long().contiguous()
+    refuse_capture(embeddings)
+    return upload(np.array(sample_labels(shape, labels)), embeddings)
 
 
 def group(ids: Integers) -> tuple[Integers, Groups]:

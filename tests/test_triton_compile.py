@@ -14,6 +14,8 @@ import simkernels
 
 SHARED_MEMORY = {75: 64 * 1024, 80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}
 TENSOR_CORES = {80: "mma.sync", 89: "mma.sync", 90: "wgmma"}
+# Their narrow offsets stay within a tile, and `MAX_SIDE` or the registers bound its size.
+BOUNDED = ("_factor", "pack", "walk_pairs", "walk_nearest")
 
 # Each takes most of a minute until Triton has cached it. These have both configurations of tiles.
 TARGETS = [(80, "float32"), (89, "float32"), (90, "float32"), (90, "float64")]
@@ -39,8 +41,8 @@ def compile_for(capability: int, mode: str) -> dict:
 def declared_kernels() -> set[str]:
     """The kernels in the source, and the functions that the gradient kernel is compiled with."""
     folder = Path(simkernels.__file__).parent / "backends" / "triton"
-    source = "".join(path.read_text() for path in folder.glob("*.py"))
-    return {*re.findall(r"@kernel\ndef (\w+)", source), *re.findall(r"def (_weigh_\w+)", source)}
+    source = "".join(path.read_text() for path in folder.rglob("*.py"))
+    return {*re.findall(r"@Kernel\ndef (\w+)", source), *re.findall(r"def (_weigh_\w+)", source)}
 
 
 @pytest.mark.parametrize(("capability", "mode"), TARGETS)
@@ -51,8 +53,7 @@ def test_every_kernel_compiles_and_suits_the_gpu(capability, mode):
     assert report["compiled_for_new_sizes"] == []
     for kernel in kernels:
         assert kernel["shared"] <= SHARED_MEMORY[capability], kernel
-        # A matrix in registers has 128 rows at most, so offsets within it may be narrow.
-        assert kernel["narrow_products"] == 0 or kernel["name"] == "_factor", kernel
+        assert kernel["narrow_products"] == 0 or kernel["name"].startswith(BOUNDED), kernel
         if capability in TENSOR_CORES and mode != "float64" and kernel["products"]:
             assert kernel["instructions"] == [TENSOR_CORES[capability]], kernel
             assert kernel["products_without_tensor_cores"] == 0, kernel

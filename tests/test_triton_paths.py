@@ -25,16 +25,15 @@ MAXIMA = [
 @pytest.fixture
 def launches(triton_backend, monkeypatch):
     """Counts the kernels that start, by name."""
-    from simkernels.backends.triton.rows import _gather
+    from simkernels.backends.triton.launch import Kernel
 
-    counts, run = Counter(), type(_gather).run
+    counts, launch = Counter(), Kernel.launch
 
-    def counted(kernel, *, grid, **arguments):
-        assert len(grid) == 1
-        counts[kernel.__name__] += 1
-        return run(kernel, grid=grid, **arguments)
+    def counted(kernel, programs, like, /, **arguments):
+        counts[kernel.name] += programs > 0
+        launch(kernel, programs, like, **arguments)
 
-    monkeypatch.setattr(type(_gather), "run", counted)
+    monkeypatch.setattr(Kernel, "launch", counted)
     return counts
 
 

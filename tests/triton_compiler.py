@@ -20,7 +20,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from simkernels.backends import triton as backend
-from simkernels.backends.contract import Factoring, PairWeights, Reduction
+from simkernels.backends.contract import Contrast, Factoring, LogMean, PairWeights, Reduction
 from simkernels.backends.triton import device
 from simkernels.batch import Batch, Groups
 from simkernels.similarity import Kind, Phi, rbf
@@ -60,6 +60,9 @@ def compile_instead_of_running(capability: int) -> dict:
                 arguments["grad"] is None
             )
             name += " in_registers" * arguments["IN_REGISTERS"]
+        if "DEPTH" in arguments and "SPLIT" in arguments:
+            name += f" task={arguments.get('TASK')} split={arguments['SPLIT']}"
+            name += f" depth={arguments['DEPTH']} resident={arguments['RESIDENT']}"
         if "REDUCTION" in arguments:
             name += f" {Reduction(arguments['REDUCTION']).name}"
         compiled[result.hash] = name, result
@@ -95,6 +98,17 @@ def call_everything(dtype: torch.dtype, sizes: list[int], width: int, phi: Phi) 
             backend.weighted_total(batch, phi, reduction, PairWeights(ones, ones, ones))
         backend.ragged_logdet(batch, phi, Factoring(1.0, 1.0, 0.1))
     backend.cholesky_logdet(torch.ones(len(sizes), 3, 3, dtype=dtype), 0.1, None)
+
+
+def call_losses(dtype: torch.dtype, samples: int, width: int, decay: float) -> None:
+    """Each whole loss, with its gradient and without."""
+    z, labels = torch.ones(samples, width, dtype=dtype), torch.arange(samples)
+    means = [LogMean(r, decay, 1.0, -0.5, -0.5, 1.0, 0.5) for r in (Reduction.SUM, Reduction.MAX)]
+    for recipe in (*means, Contrast(decay)):
+        if whole := backend.whole_loss(z, recipe):
+            whole(labels, dtype, False, z)
+            value, pullback, saved = whole(labels, dtype, True, z)
+            pullback(value, *saved)
 
 
 def registers_and_spills(cubin: bytes) -> tuple[int, int]:
@@ -138,7 +152,11 @@ def main(capability: int, mode: str) -> dict:
     # The gradient of maxima takes one kernel for large classes and another for small ones.
     for sizes, width in itertools.product(([70, 90], [3, 2]), (24, 200)):
         call_everything(dtype, sizes, width, rbf(1.0))
+    for source, width in itertools.product((dtype, torch.bfloat16), (64, 128, 256, 768)):
+        call_losses(source, 200, width, decay=20.0)
     first = len(compiled)
+    for samples, width in ((1, 8), (16, 104), (1000, 4096)):
+        call_losses(dtype, samples, width, decay=1.0)
     for sizes, width, kind in [
         ([1], 1, Kind.DOT),
         ([16] * 16, 128, Kind.DISTANCE),

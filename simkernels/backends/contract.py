@@ -10,11 +10,13 @@ no error and no access out of bounds. No function holds an [n, n] or an [n, K] a
 except the blocks that it factors, and a `Memo` of at most a few times the size of the rows.
 """
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from simkernels.batch import Batch, Floats, Groups, Integers, Scalar
@@ -45,6 +47,43 @@ class PairWeights(NamedTuple):
         weights = np.empty((3, len(groups)))
         weights[0], weights[1], weights[2] = self[:3]
         return weights
+
+
+class LogMean(NamedTuple):
+    """weight * log(the mean RBF similarity between classes) + pull * (the mean class variance).
+
+    The rows have unit length, and both means are weighted by powers of class sizes n. The first is
+    over each row i and each row j of another class (SUM) or the nearest j of each other class
+    (MAX), with weights n_i^row_power * n_j^column_power. With one class that term is 0.
+    """
+
+    reduction: Reduction
+    decay: float
+    weight: float
+    row_power: float  # neither power is above 0, and for SUM they are equal
+    column_power: float
+    pull: float
+    pull_power: float
+
+
+class Contrast(NamedTuple):
+    """SupCon's loss, on `gain` times the cosine."""
+
+    gain: float
+
+
+#: A whole loss, for a backend that can take it with the labels on its device.
+Recipe: TypeAlias = LogMean | Contrast
+
+
+class WholeLoss(Protocol):
+    def __call__(
+        self, labels: Tensor | None, grad_dtype: torch.dtype, wants_grad: bool, z: Tensor
+    ) -> tuple[Tensor, Callable[..., tuple[Tensor]], Sequence[Tensor | None]]:
+        """The value, pullback(upstream, *saved), and those saved tensors.
+
+        `z` is [N, d] or [B, views, d] as the user gave it, and `labels` is `batch.device_labels`.
+        """
 
 
 class Factoring(NamedTuple):
@@ -106,6 +145,9 @@ class Backend(Protocol):
 
     def transposed(self, table: Tensor) -> Tensor:
         """table.T, contiguous."""
+
+    def whole_loss(self, z: Tensor, recipe: Recipe) -> WholeLoss | None:
+        """A way to take this loss of these rows with no wait for the device, if it has one."""
 
     def pairwise(self, x: Tensor, y: Tensor | None, phi: Phi) -> Tensor:
         """phi(x_i, y_j), [R, M]. None stands for x itself."""

@@ -90,7 +90,7 @@ class DistributedLoss(Configured, nn.Module):
     def value_and_gradient(
         self, embeddings: Tensor, labels: Labels | None
     ) -> tuple[Tensor, Tensor]:
-        leaf = embeddings.requires_grad_()
+        leaf = embeddings.to(working_dtype(embeddings)).requires_grad_()
         value = self.run_eagerly(leaf, labels)
         (grad,) = torch.autograd.grad(value, leaf)
         return value.detach().to(grad.dtype), grad.contiguous()

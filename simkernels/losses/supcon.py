@@ -6,6 +6,7 @@ import numpy as np
 from torch import Tensor
 
 from simkernels import checks
+from simkernels.backends.contract import Contrast
 from simkernels.batch import Batch, Scalar
 from simkernels.losses.base import Loss
 from simkernels.ops.reductions import contrastive_total
@@ -26,6 +27,9 @@ class SupConLoss(Loss):
     def __init__(self, temperature: float = 0.1) -> None:
         super().__init__()
         self.temperature = temperature
+
+    def recipe(self) -> Contrast:
+        return Contrast(1 / self.temperature)
 
     def evaluate(self, batch: Batch) -> Scalar:
         counts = batch.groups.counts

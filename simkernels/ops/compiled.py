@@ -40,7 +40,7 @@ class Described(Protocol):
     def value_and_gradient(
         self, embeddings: Tensor, labels: Labels | None
     ) -> tuple[Tensor, Tensor]:
-        """Both in the embeddings' dtype, which is float32 or float64."""
+        """Both in the embeddings' `working_dtype`."""
 
 
 def as_one_op(scalar: Described, embeddings: Tensor, labels: Labels | None) -> Tensor:
@@ -107,10 +107,8 @@ def _run(
     """The described scalar and its gradient, which stays unrounded until it has been scaled."""
     scalar: Described = rebuild(text, *[number.item() for number in numbers])
     embeddings = embeddings.detach()
-    if embeddings.dtype.itemsize < 4:
-        embeddings = embeddings.float()
     if not wants_grad:
-        value = scalar.run_eagerly(embeddings, labels).to(embeddings.dtype)
+        value = scalar.run_eagerly(embeddings, labels).to(working_dtype(embeddings))
         return value, value.new_empty(0)
     # An op's body runs below autograd, but the closed forms inside this one need it.
     keys, guard = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard

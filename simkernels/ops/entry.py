@@ -12,10 +12,20 @@ from torch import Tensor
 from simkernels import checks
 from simkernels.backends import backend_for
 from simkernels.backends.closed_forms import by_autograd
-from simkernels.backends.contract import Backend, Gathered
-from simkernels.batch import Batch, Groups, Integers, Labels, Scalar, row_labels, upload
+from simkernels.backends.contract import Backend, Gathered, Recipe
+from simkernels.batch import (
+    Batch,
+    Groups,
+    Integers,
+    Labels,
+    Scalar,
+    device_labels,
+    refuse_capture,
+    row_labels,
+    upload,
+)
 from simkernels.ops.autograd import Forward, chain, differentiable, full_precision
-from simkernels.ops.compiled import as_one_op, outside_graph
+from simkernels.ops.compiled import as_one_op, outside_graph, working_dtype
 from simkernels.ops.retry import retry_in_float64
 from simkernels.settings import Configured
 
@@ -32,6 +42,10 @@ class Objective(Configured, ABC):
     def evaluate(self, batch: Batch) -> Scalar:
         """The value for a batch that is not empty. Adds the gradient to `batch.grad`, if set."""
 
+    def recipe(self) -> Recipe | None:
+        """The same scalar in a form that a GPU can take whole, if it has one."""
+        return None
+
     def run(self, embeddings: Tensor, labels: Labels | None) -> Tensor:
         """The value, as a single node of the graph."""
         checks.embeddings(embeddings)
@@ -40,28 +54,38 @@ class Objective(Configured, ABC):
         return self.run_eagerly(embeddings, labels)
 
     def run_eagerly(self, embeddings: Tensor, labels: Labels | None) -> Tensor:
-        order, groups = _grouped(embeddings, labels)
-        forward = partial(_scalar, self, order, groups)
+        forward = self._forward(embeddings, labels, embeddings.dtype)
         return retry_in_float64(partial(differentiable, forward), embeddings)
 
     def value_and_gradient(
         self, embeddings: Tensor, labels: Labels | None
     ) -> tuple[Tensor, Tensor]:
-        order, groups = _grouped(embeddings, labels)
-        grad = embeddings
+        forward = self._forward(embeddings, labels, working_dtype(embeddings))
+        grad: Any = None
 
         def compute(z: Tensor) -> Tensor:
             nonlocal grad
-            value, pullback, saved = _scalar(self, order, groups, True, z)
-            (grad,) = pullback(z.new_ones(()), *saved)
+            value, pullback, saved = forward(True, z)
+            (grad,) = pullback(value.new_ones(()), *saved)
             return value
 
         with full_precision(embeddings):
             value = retry_in_float64(compute, embeddings)
         return value, grad if grad.dtype == value.dtype else grad.to(value)
 
+    def _forward(
+        self, embeddings: Tensor, labels: Labels | None, grad_dtype: torch.dtype
+    ) -> Forward:
+        # A subclass may have changed the formula, so a recipe is not inherited.
+        recipe = self.recipe() if "recipe" in vars(type(self)) else None
+        whole = recipe and backend_for(embeddings).whole_loss(embeddings, recipe)
+        if whole:
+            return partial(whole, device_labels(embeddings, labels), grad_dtype)
+        return partial(_scalar, self, *_grouped(embeddings, labels))
+
 
 def _grouped(embeddings: Tensor, labels: Labels | None) -> tuple[Integers, Groups]:
+    refuse_capture(embeddings)
     ids = row_labels(embeddings.shape, labels)
     return backend_for(embeddings).group(ids)
 

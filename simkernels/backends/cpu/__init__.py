@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from simkernels.backends.contract import Factoring, Gathered, Memo, PairWeights, Reduction, Table
+from simkernels.backends.reference import whole_loss as whole_loss
 from simkernels.batch import IGNORED_LABEL, Array, Batch, Groups, Integers
 from simkernels.similarity import Phi
 

@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from simkernels.backends.contract import Recipe
 from simkernels.backends.reference.logdet import cholesky_logdet, ragged_logdet
 from simkernels.backends.reference.pairs import pairwise, pairwise_grad
 from simkernels.backends.reference.reductions import (
@@ -30,8 +31,13 @@ __all__ = [
     "takes",
     "transposed",
     "weighted_total",
+    "whole_loss",
 ]
 
 
 def takes(tensor: Tensor) -> bool:
     return True
+
+
+def whole_loss(z: Tensor, recipe: Recipe) -> None:
+    """With the labels on the host, a loss is its terms one after another."""

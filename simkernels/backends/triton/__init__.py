@@ -7,6 +7,7 @@ from simkernels.backends.triton.cholesky import cholesky_logdet
 from simkernels.backends.triton.dense import pairwise, pairwise_grad
 from simkernels.backends.triton.device import takes
 from simkernels.backends.triton.logdet import ragged_logdet
+from simkernels.backends.triton.losses import whole_loss
 from simkernels.backends.triton.rows import gather, scatter
 from simkernels.backends.triton.totals import weighted_total
 
@@ -26,4 +27,5 @@ __all__ = [
     "takes",
     "transposed",
     "weighted_total",
+    "whole_loss",
 ]

@@ -8,7 +8,7 @@ from torch import Tensor
 from simkernels.backends.contract import Memo, Reduction, Table
 from simkernels.backends.triton import winners
 from simkernels.backends.triton.gradient import add_gradient
-from simkernels.backends.triton.launch import int32, kernel, upload_together
+from simkernels.backends.triton.launch import Kernel, int32, upload_together
 from simkernels.backends.triton.phi import (
     LOGSUMEXP,
     MAX,
@@ -32,7 +32,7 @@ def _next_class(layout: tl.tuple, row: tl.tensor) -> tl.tensor:
     return tl.load(offsets + tl.load(classes + row - 1, row > 0, -1) + 1)
 
 
-@kernel
+@Kernel
 def _class_reduce(
     sides: tl.tuple,
     width: tl.int32,

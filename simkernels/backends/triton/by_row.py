@@ -6,7 +6,7 @@ from torch import Tensor
 
 from simkernels.backends.contract import Memo, Reduction
 from simkernels.backends.triton.gradient import add_gradient
-from simkernels.backends.triton.launch import int32, kernel, upload_together
+from simkernels.backends.triton.launch import Kernel, int32, upload_together
 from simkernels.backends.triton.phi import (
     LOGSUMEXP,
     add_exponentials,
@@ -20,7 +20,7 @@ from simkernels.batch import Groups
 from simkernels.similarity import Phi
 
 
-@kernel
+@Kernel
 def _row_reduce(
     sides: tl.tuple,
     width: tl.int32,

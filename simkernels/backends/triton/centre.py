@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from simkernels.backends.triton.device import ceil_div
-from simkernels.backends.triton.launch import kernel, launch
+from simkernels.backends.triton.launch import Kernel
 
 _ROWS = 32
 
@@ -17,7 +17,7 @@ class Side(NamedTuple):
     lengths: Tensor  # [n]: the squared length of each centred row
 
 
-@kernel
+@Kernel
 def _centre(
     rows: tl.tensor,
     centred: tl.tensor,
@@ -55,8 +55,7 @@ def centre(rows: Tensor, anchors: Tensor | None, chunk: int) -> Side:
     if anchors is None and stride == width:
         return Side(rows, rows, rows)  # a dot product reads no lengths
     side = Side(rows, rows.new_empty(count, stride), rows.new_empty(count))
-    launch(
-        _centre,
+    _centre.launch(
         ceil_div(count, _ROWS),
         rows,
         **side._asdict(),

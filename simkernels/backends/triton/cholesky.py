@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from simkernels.backends import reference
-from simkernels.backends.triton.launch import kernel, launch, upload_together
+from simkernels.backends.triton.launch import Kernel, upload_together
 
 
 def largest_in_registers(like: Tensor) -> int:
@@ -39,7 +39,7 @@ def _invert(
     return tl.sum(tl.where(sound, tl.log(pivots), float("nan")), 0)
 
 
-@kernel
+@Kernel
 def _factor(
     blocks: tl.tensor,
     starts: tl.tensor,  # [K]
@@ -67,8 +67,7 @@ def invert_small(
 ) -> Tensor:
     """Inverts the blocks that fit in registers, and leaves the results of the others unset."""
     logdets = blocks.new_empty(count)
-    launch(
-        _factor,
+    _factor.launch(
         count,
         blocks,
         blocks=blocks,

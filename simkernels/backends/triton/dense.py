@@ -7,14 +7,14 @@ import triton.language as tl
 from torch import Tensor
 
 from simkernels.backends.triton.gradient import add_gradient
-from simkernels.backends.triton.launch import kernel, upload_together
+from simkernels.backends.triton.launch import Kernel, upload_together
 from simkernels.backends.triton.phi import make_phi, phi_value
 from simkernels.backends.triton.tile import own_columns, own_rows, raw_tile
 from simkernels.backends.triton.walk import Pairs
 from simkernels.similarity import Phi
 
 
-@kernel
+@Kernel
 def _pairwise(
     sides: tl.tuple,
     width: tl.int32,

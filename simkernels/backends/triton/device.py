@@ -54,9 +54,12 @@ def describe(device: torch.device) -> Device:
 def precision_for(rows: Tensor, allow_tf32: bool) -> str:
     if rows.dtype == torch.float64 or describe(rows.device).capability < 80:
         return "ieee"
+    return "tf32" if allow_tf32 and allows_tf32() else "tf32x3"
+
+
+def allows_tf32() -> bool:
     # This follows set_float32_matmul_precision, whose getter raises once the newer API is used.
-    allowed = allow_tf32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
-    return "tf32" if allowed else "tf32x3"
+    return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
 
 
 def tiles_for(precision: str) -> Tiles:

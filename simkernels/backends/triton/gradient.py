@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from simkernels.backends.triton.launch import Kernel, kernel
+from simkernels.backends.triton.launch import Kernel
 from simkernels.backends.triton.phi import DOT, make_phi, phi_slope, phi_value
 from simkernels.backends.triton.tile import classmates, differences, own_columns, own_rows, raw_tile
 from simkernels.backends.triton.walk import Pairs, Walk
@@ -24,7 +24,7 @@ def _pull(
     )
 
 
-@kernel
+@Kernel
 def _gradient(
     sides: tl.tuple,
     width: tl.int32,
@@ -116,7 +116,7 @@ def _gradient(
 def add_gradient(
     pairs: Pairs,
     walk: Walk,
-    weigh: Kernel,
+    weigh: triton.JITFunction,
     layout: tuple[Tensor, ...] | None,
     terms: tuple[Tensor, ...],
     grad: Tensor | None,

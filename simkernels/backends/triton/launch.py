@@ -2,7 +2,8 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from operator import itemgetter
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,41 +12,78 @@ import triton.language as tl
 from numpy.typing import NDArray
 from torch import Tensor
 
-Kernel: TypeAlias = Any
+from simkernels.batch import refuse_capture
 
 _ALIGNMENT = 16
 _NUMPY = {torch.float32: np.float32, torch.float64: np.float64}
 _INTEGERS = {4: torch.int32, 8: torch.int64}
+_MULTIPLES_OF_16 = ("stride", "padded")
 
 
-def kernel(function: Callable[..., None]) -> Kernel:
-    """`triton.jit`, but no size causes a new compilation by being 1 or a multiple of 16.
+class Kernel:
+    """`triton.jit` with a quicker launch, in which no size causes a new compilation.
 
-    The exception is `stride`, which is always such a multiple. Triton specialises whatever is
-    inside a tuple, so tuples hold only tensors.
+    Triton would compile again for a size that is 1 or a multiple of 16. Here it is told only of
+    the sizes that always are such multiples. It specialises whatever is inside a tuple, so tuples
+    hold only tensors.
     """
-    parameters = inspect.signature(function).parameters.values()
-    free = [p.name for p in parameters if p.annotation is not tl.constexpr and p.name != "stride"]
-    return triton.jit(function, do_not_specialize=free)
+
+    def __init__(self, function: Callable[..., None]) -> None:
+        parameters = inspect.signature(function).parameters
+        kinds = {name: parameter.annotation for name, parameter in parameters.items()}
+        numbers = [name for name, kind in kinds.items() if isinstance(kind, tl.dtype)]
+        free = [name for name in numbers if name not in _MULTIPLES_OF_16]
+        self.name = function.__name__
+        self._jit = triton.jit(function, do_not_specialize=free)
+        self._in_order = itemgetter(*kinds)
+        self._constants = [name for name, kind in kinds.items() if kind is tl.constexpr]
+        self._constants += ["num_warps", "num_stages", "maxnreg"]
+        self._pointers = [name for name, kind in kinds.items() if kind in (tl.tensor, tl.tuple)]
+        self._compiled: dict[tuple[Any, ...], Any] = {}
+
+    def launch(self, programs: int, like: Tensor, /, **arguments: Any) -> None:
+        """Runs on the device of `like`, in that device's current stream.
+
+        The grid has one axis, since the other two end at 65,535.
+        """
+        if not programs:
+            return
+        index = like.get_device()
+        if index < 0:
+            self._through_triton(programs, arguments)
+        elif index == torch._C._cuda_getDevice():
+            self._directly(programs, index, arguments)
+        else:
+            with torch.cuda.device(index):
+                self._directly(programs, index, arguments)
+
+    def _through_triton(self, programs: int, arguments: dict[str, Any]) -> Any:
+        # Products are not fused into sums, or a value would round differently in a kernel and in
+        # its gradient twin.
+        return self._jit.run(grid=(programs,), warmup=False, enable_fp_fusion=False, **arguments)
+
+    def _directly(self, programs: int, index: int, arguments: dict[str, Any]) -> None:
+        """Triton takes longer to find a compiled kernel than a small batch takes to run."""
+        pointers = [_pointer_type(arguments[name]) for name in self._pointers]
+        key = (index, *map(arguments.get, self._constants), *pointers)
+        compiled = self._compiled.get(key)
+        if compiled is None:
+            self._compiled[key] = self._through_triton(programs, arguments)
+        else:
+            stream = torch._C._cuda_getCurrentRawStream(index)
+            compiled[programs, 1, 1](*self._in_order(arguments), stream=stream)
 
 
-def launch(kernel: Kernel, programs: int, like: Tensor, /, **arguments: Any) -> None:
-    """Runs `kernel` on the device of `like`, in that device's current stream.
-
-    The grid has one axis, since the other two end at 65,535. Products are not fused into
-    sums, or a value would round differently in a kernel and in its gradient twin.
-    """
-    if not programs:
-        return
-    if like.is_cpu or like.get_device() == torch.cuda.current_device():
-        kernel.run(grid=(programs,), warmup=False, enable_fp_fusion=False, **arguments)
-    else:
-        with torch.cuda.device(like.device):
-            kernel.run(grid=(programs,), warmup=False, enable_fp_fusion=False, **arguments)
+def _pointer_type(argument: Tensor | tuple[Tensor, ...] | None) -> Any:
+    """All that Triton knows of an argument when it compiles."""
+    if isinstance(argument, Tensor):
+        return argument.dtype, argument.data_ptr() % _ALIGNMENT == 0
+    return argument and tuple(map(_pointer_type, argument))
 
 
 def upload_together(like: Tensor, *arrays: NDArray[Any]) -> tuple[Tensor, ...]:
     """Flat `arrays` on the device of `like`, floats in its dtype, in one copy with no wait."""
+    refuse_capture(like)
     real = _NUMPY[like.dtype]
     parts = [part.astype(real, copy=False) if part.dtype.kind == "f" else part for part in arrays]
     # Each part is followed by the gap that aligns the next.

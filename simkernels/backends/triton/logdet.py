@@ -11,7 +11,7 @@ from simkernels.backends.panels import size_buckets
 from simkernels.backends.smaller_side import SmallerSide, stacked_grams
 from simkernels.backends.triton.cholesky import cholesky_logdet, invert_small, largest_in_registers
 from simkernels.backends.triton.gradient import add_gradient
-from simkernels.backends.triton.launch import kernel, upload_together
+from simkernels.backends.triton.launch import Kernel, upload_together
 from simkernels.backends.triton.phi import make_phi, phi_value
 from simkernels.backends.triton.tile import classmates, own_columns, own_rows, raw_tile
 from simkernels.backends.triton.walk import Pairs, class_layout
@@ -19,7 +19,7 @@ from simkernels.batch import Batch, Groups, Integers
 from simkernels.similarity import Kind, Phi
 
 
-@kernel
+@Kernel
 def _build_blocks(
     sides: tl.tuple,
     width: tl.int32,

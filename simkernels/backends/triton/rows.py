@@ -6,13 +6,13 @@ from torch import Tensor
 
 from simkernels.backends.contract import Gathered
 from simkernels.backends.triton.device import ceil_div
-from simkernels.backends.triton.launch import kernel, launch
+from simkernels.backends.triton.launch import Kernel
 from simkernels.batch import Integers, upload
 
 _ROWS, _CHUNK = 16, 128
 
 
-@kernel
+@Kernel
 def _gather(
     source: tl.tensor,  # [size, width]
     order: tl.tensor,  # [count] or None
@@ -61,7 +61,7 @@ def _gather(
             tl.store(rows + at, entries * scale[:, None], inside)
 
 
-@kernel
+@Kernel
 def _scatter(
     grad: tl.tensor,  # [count, width]
     scale: tl.tensor,
@@ -105,8 +105,7 @@ def gather(
     inverse_lengths = rows.new_empty(count) if unit_length else None
     grad = torch.zeros_like(rows) if with_grad else None
     gathered = Gathered(rows, inverse_lengths, rows.new_ones(()), grad)
-    launch(
-        _gather,
+    _gather.launch(
         ceil_div(count, _ROWS),
         rows,
         source=z.contiguous(),
@@ -128,8 +127,7 @@ def scatter(
 ) -> Tensor:
     count, width = grad.shape
     out = grad.new_empty(size, width) if count == size else grad.new_zeros(size, width)
-    launch(
-        _scatter,
+    _scatter.launch(
         ceil_div(count, _ROWS),
         grad,
         grad=grad,

@@ -10,7 +10,7 @@ from torch import Tensor
 from simkernels.backends.triton import device
 from simkernels.backends.triton.centre import Side, centre
 from simkernels.backends.triton.device import Tiles, ceil_div
-from simkernels.backends.triton.launch import Kernel, launch
+from simkernels.backends.triton.launch import Kernel
 from simkernels.backends.triton.phi import phi_arguments
 from simkernels.batch import Groups
 from simkernels.similarity import Kind, Phi
@@ -61,8 +61,7 @@ class Pairs:
     def run(self, kernel: Kernel, walk: Walk, /, **arguments: Any) -> None:
         rows, tiles = self.x.rows, self.tiles
         arguments.setdefault("COLUMNS", tiles.columns)
-        launch(
-            kernel,
+        kernel.launch(
             walk.programs,
             rows,
             sides=(*self.x, *self.y),

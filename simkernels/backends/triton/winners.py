@@ -6,7 +6,7 @@ from torch import Tensor
 
 from simkernels.backends.contract import Table
 from simkernels.backends.triton.device import ceil_div, describe
-from simkernels.backends.triton.launch import kernel, launch
+from simkernels.backends.triton.launch import Kernel
 from simkernels.backends.triton.phi import DOT, make_phi, phi_arguments, phi_slope
 from simkernels.batch import Groups
 from simkernels.similarity import Phi
@@ -23,7 +23,7 @@ def are_few(groups: Groups) -> bool:
     return bool(few) and not torch.are_deterministic_algorithms_enabled()
 
 
-@kernel
+@Kernel
 def _scatter_winners(
     rows: tl.tensor,  # [n, width]
     values: tl.tensor,  # [K, R]
@@ -76,8 +76,7 @@ def add_gradient(
     blocks = ceil_div(len(panel), _ROWS)
     # It waits on memory, so each processor needs many programs to choose from.
     splits = min(class_count, ceil_div(8 * describe(rows.device).processors, blocks))
-    launch(
-        _scatter_winners,
+    _scatter_winners.launch(
         blocks * splits,
         rows,
         rows=rows,

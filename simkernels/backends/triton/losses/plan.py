@@ -1,0 +1,105 @@
+"""The tiles and launches that suit a batch's shape. The labels play no part in them."""
+
+import functools
+from typing import Any, NamedTuple
+
+import torch
+
+from simkernels.backends.triton import device
+from simkernels.backends.triton.device import ceil_div
+from simkernels.backends.triton.losses import layout
+
+# A panel has this many weights, or as many bytes as twice the rows in float32 if that is more.
+PANEL_ENTRIES = 2**26
+# Shorter panels would save more of a symmetric walk, but take longer to launch than to run.
+PANEL_ROWS = 4096
+# Tensor cores round their running sums towards zero, so none is left to run over more terms.
+LONGEST_SUM = 2**15
+LONGEST_SPLIT_SUM = 2**12
+
+
+class Tiles(NamedTuple):
+    rows: int
+    columns: int
+    depth: int
+    warps: int
+    stages: int
+    at_once: int  # the programs that fit on one processor
+    registers: int | None = None  # the most that a thread may take
+
+
+class Launch(NamedTuple):
+    programs: int
+    arguments: dict[str, Any]
+
+
+class Plan(NamedTuple):
+    padded: int
+    depth: int  # the width, padded
+    stride: int
+    split: bool
+    resident: bool  # whether a program can hold a block of rows and their gradient
+    chunk: int  # the columns that a kernel which visits no pairs takes at a time
+    without_gradient: Tiles
+    with_gradient: Tiles
+    nearest: Tiles
+    processors: int
+
+    def walk(self, tiles: Tiles, rows: range, columns: int, most_splits: int = 2**30) -> Launch:
+        """Enough programs to fill the GPU, each with a block of `rows` and a share of `columns`."""
+        blocks, steps = len(rows) // tiles.rows, columns // tiles.columns
+        slots = self.processors * tiles.at_once
+        splits = min(most_splits, device.split_count(blocks, steps, slots))
+        arguments = {
+            "padded": self.padded,
+            "stride": self.stride,
+            "row_begin": rows.start,
+            "row_end": rows.stop,
+            "splits": splits,
+            "RESIDENT": self.resident,
+            "SPLIT": self.split,
+            "ROWS": tiles.rows,
+            "COLUMNS": tiles.columns,
+            "DEPTH": tiles.depth,
+            "num_warps": tiles.warps,
+            "num_stages": tiles.stages,
+            "maxnreg": tiles.registers,
+        }
+        return Launch(blocks * splits, arguments)
+
+    def panels(self, most_rows: int) -> list[range]:
+        unit = max(self.with_gradient.rows, self.with_gradient.columns, self.nearest.rows)
+        entries = max(PANEL_ENTRIES, 4 * self.padded * self.depth) // (1 + self.split)
+        height = max(unit, min(most_rows, entries // self.padded) // unit * unit)
+        return spans(self.padded, height)
+
+
+def spans(length: int, step: int) -> list[range]:
+    return [range(start, min(start + step, length)) for start in range(0, length, step)]
+
+
+def tiles_for(depth: int, split: bool, capability: int) -> tuple[Tiles, Tiles, Tiles]:
+    """For a walk without a gradient, one with it, and a search for nearest rows."""
+    if depth > (128 if split else 256):
+        wide = Tiles(128, 64, 32, 8, 3, 2) if split else Tiles(128, 128, 64, 8, 3, 2)
+        return wide, wide._replace(columns=64), Tiles(64, 64, 32 if split else 64, 4, 3, 4)
+    tiles = Tiles(64, 64, depth, 4, 2, 2)
+    is_full = depth == (128 if split else 256)
+    return tiles, tiles._replace(columns=32, stages=3) if is_full else tiles, tiles
+
+
+@functools.lru_cache(maxsize=256)
+def plan_for(count: int, width: int, split: bool, where: torch.device) -> Plan:
+    facts = device.describe(where)
+    if device.INTERPRETED:
+        # So small that a batch of a few dozen narrow rows crosses several in each direction.
+        unit, chunk, depth = 32, 16, 16 * ceil_div(width, 16)
+        tiles = (Tiles(32, 16, 16, 1, 1, 1),) * 3
+    else:
+        unit, chunk, depth = 128, 64, 64 * ceil_div(width, 64)
+        if depth == 192 and not split:
+            depth = 256  # a resident block's width is a power of two
+        tiles = tiles_for(depth, split, facts.capability)
+    stride = depth + layout.EXTRA_COLUMNS.value * split
+    padded, resident = unit * ceil_div(count, unit), tiles[0].depth == depth
+    return Plan(padded, depth, stride, split, resident, chunk, *tiles, facts.processors)
