@@ -10,6 +10,7 @@ from simkernels import checks
 from simkernels.batch import Batch, Labels, Scalar
 from simkernels.functions.base import SetFunction, check_set_function
 from simkernels.ops.entry import Objective, on_batch
+from simkernels.ops.too_large import matrix_by_class
 
 
 def total_information(
@@ -38,7 +39,8 @@ def mutual_information(
         upper = _as_it_is_now(f).per_pair(batch).triu(1)
         return upper + upper.T
 
-    return on_batch(symmetric, z, labels, check_set_function("f", f).unit_length)
+    unit_length = check_set_function("f", f).unit_length
+    return matrix_by_class(lambda: on_batch(symmetric, z, labels, unit_length), z, labels)
 
 
 def set_mutual_information(f: SetFunction, a: Tensor, b: Tensor) -> Tensor:

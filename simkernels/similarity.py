@@ -95,3 +95,13 @@ def check_similarity(name: str, value: object) -> Similarity:
             f"sk.ShiftedEuclidean(), but got {value!r}."
         )
     return value
+
+
+def refuse_shift(name: str, similarity: Similarity, user: str) -> Similarity:
+    """For a `user` whose kernels see phi alone."""
+    if similarity.shift:
+        raise ValueError(
+            f"{name} must have no shift for {user}, but {similarity!r} has the shift "
+            f"{similarity.shift}. Set it to 0."
+        )
+    return similarity

@@ -118,3 +118,12 @@ def test_rbf_falls_all_the_way_to_zero(target, dtype, reach):
     rtol = 1e-5 if dtype == torch.float32 else 1e-10
     torch.testing.assert_close(got.double(), want, rtol=rtol, atol=100 * torch.finfo(dtype).tiny)
     assert not got[0, -4:].any()
+
+
+@pytest.mark.parametrize("scale", [1e-30, 1e-20, 1e20, 1e30])
+@each(calls.pairwise_distances(squared=False))
+def test_distances_hold_where_their_squares_would_leave_float32(backend, call, scale):
+    if backend.device != "cpu":
+        pytest.skip("only rows on the CPU are checked for this")
+    z, labels = draw(call)
+    assert_matches_formula(call, scale * z, labels)

@@ -159,9 +159,24 @@ def test_the_form_with_no_difference_holds_for_any_classes(backend, call, entrie
     assert_matches_the_result(call, z, labels.cpu(), 1e-10, 1e-10)
 
 
-def test_a_shifted_similarity_is_refused_by_logdet():
+@pytest.mark.parametrize("apart", [4, 5])
+@each(
+    [
+        calls.total_correlation(sk.FacilityLocation(sk.RBF())),
+        calls.total_correlation(sk.FacilityLocation(sk.RBF(), temperature=0.05)),
+        calls.total_correlation(sk.SaturatedCoverage(sk.RBF(), 0.07)),
+        calls.mutual_information(sk.SaturatedCoverage(sk.RBF(), 0.07)),
+    ]
+)
+def test_coverage_between_separated_classes_keeps_its_digits(backend, call, apart):
+    z, labels = separated((16, 9, 16, 12), 32, apart, 0.3)
+    assert_matches_the_result(call, z.to(backend.device), labels)
+
+
+@pytest.mark.parametrize("make", [sk.LogDet, sk.SaturatedCoverage])
+def test_a_shift_is_refused_where_it_would_be_left_out(make):
     class Lifted(sk.RBF):
         shift = 1.0
 
     with pytest.raises(ValueError, match="no shift"):
-        sk.LogDet(Lifted())
+        make(Lifted(), 0.1)

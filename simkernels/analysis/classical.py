@@ -17,7 +17,7 @@ from simkernels.backends.closed_forms import moments
 from simkernels.backends.contract import Reduction
 from simkernels.batch import Batch, Integers, Labels, upload
 from simkernels.functions import CovarianceLogDet
-from simkernels.ops.by_class import reduce_blocks
+from simkernels.ops.blocks import reduce_blocks
 from simkernels.ops.class_pairs import PairFunction, pair_matrix, pair_sum
 from simkernels.ops.dense import pairwise
 from simkernels.ops.entry import on_batch

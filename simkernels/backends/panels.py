@@ -56,7 +56,7 @@ def total_by_panels(
 ) -> Scalar:
     """`weighted_total`, for any reduction and any weights, from a backend's `class_reduce`."""
     rows, groups = batch.rows, batch.groups
-    weigh = _fixed(batch, weights) if isinstance(weights, PairWeights) else weights
+    weigh = fixed_weights(batch, weights) if isinstance(weights, PairWeights) else weights
 
     def panel_total(panel: range) -> Scalar:
         memo = Memo.for_gradient(batch.grad is not None, reduction)
@@ -72,7 +72,7 @@ def total_by_panels(
     return add_up(map(panel_total, panels(range(rows.shape[0]), len(groups), rows)))
 
 
-def _fixed(batch: Batch, weights: PairWeights) -> Weigh:
+def fixed_weights(batch: Batch, weights: PairWeights) -> Weigh:
     same, between, factor, _ = weights
     if all(isinstance(part, float) for part in weights[:3]) and same == between * factor:
         return lambda table, _: torch.full_like(table, float(same))

@@ -1,5 +1,6 @@
 """Facility location."""
 
+from functools import partial
 from typing import Any, ClassVar, Literal
 
 import numpy as np
@@ -12,9 +13,9 @@ from simkernels.backends.contract import PairWeights, Reduction
 from simkernels.backends.panels import Weigh
 from simkernels.batch import Batch, Scalar, upload
 from simkernels.functions.base import SetFunction
-from simkernels.ops.by_class import reduce_blocks
-from simkernels.ops.reductions import sum_over_panels, summed_minima, weighted_total
-from simkernels.similarity import Phi, Similarity, check_similarity
+from simkernels.ops.matches import Matches, best_matches
+from simkernels.ops.reductions import sum_over_panels, summed_minima, table_total
+from simkernels.similarity import Kind, Similarity, check_similarity
 
 
 class FacilityLocation(SetFunction):
@@ -51,34 +52,38 @@ class FacilityLocation(SetFunction):
             )
         super().__setattr__(name, value)
 
-    @property
-    def _best_match(self) -> tuple[Phi, Reduction, float]:
-        """m_i(A) is shift + scale * the reduction of phi over A."""
-        if self.temperature:
-            phi = self.similarity.phi.times(1 / self.temperature)
-            return phi, Reduction.LOGSUMEXP, self.temperature
-        return self.similarity.phi, Reduction.MAX, 1.0
+    def _matches(self, batch: Batch, to_rank: bool = False) -> tuple[Matches, float]:
+        """m_i(A) is the matches' shift + this scale * their values."""
+        if not self.temperature:
+            return best_matches(batch, self.similarity, to_rank), 1.0
+        phi = self.similarity.phi.times(1 / self.temperature)
+        return Matches(batch, phi, self.similarity.shift, Reduction.LOGSUMEXP), self.temperature
 
     def per_class(self, batch: Batch) -> Tensor:
-        phi, reduction, scale = self._best_match
-        coverage = sum_over_panels(batch, phi, reduction, lambda table, _: table.sum(1))
-        return scale * coverage + self.similarity.shift * len(batch.rows)
+        m, scale = self._matches(batch)
+        coverage = sum_over_panels(
+            m.batch, m.phi, m.reduction, lambda table, panel: m.values(table, panel).sum(1)
+        )
+        return scale * coverage + m.shift * len(batch.rows)
 
     def per_pair(self, batch: Batch) -> Tensor:
-        phi, reduction, scale = self._best_match
-        shift = self.similarity.shift
+        m, scale = self._matches(batch, to_rank=self.mi == "flvmi")
+
+        def sides(table: Tensor, panel: range) -> tuple[Tensor, Tensor, float]:
+            values = m.values(table, panel)
+            return values, values, 0.0
+
         if self.mi == "flvmi":
-            minima = summed_minima(batch, phi, reduction, lambda table: (table, table, 0.0))
-            return minima + shift * len(batch.rows)
-        shifts = upload(shift * batch.groups.counts[:, None], batch.rows)
-        covered = scale * reduce_blocks(batch, phi, reduction) + shifts  # class a by class b
+            return summed_minima(m.batch, m.phi, m.reduction, sides) + m.shift * len(batch.rows)
+        shifts = upload(m.shift * batch.groups.counts[:, None], batch.rows)
+        covered = scale * m.blocks() + shifts  # class a by class b
         return covered + covered.T
 
     def total(self, batch: Batch, ti_weight: float, mi_weight: float = 0.0) -> Scalar:
-        phi, reduction, scale = self._best_match
-        classes = len(batch.groups)
+        classes, to_rank = len(batch.groups), self.mi == "flvmi" and bool(mi_weight)
+        m, scale = self._matches(batch, to_rank)
         weights: PairWeights | Weigh
-        if self.mi == "flvmi" and mi_weight:
+        if to_rank:
             # Among a row's K maxima, each is the smaller one in a pair with every larger one.
             by_rank = upload(ti_weight + mi_weight * np.arange(classes, dtype=float), batch.rows)
             weights, mi_terms = _weigh_by_rank(by_rank), classes * (classes - 1) / 2
@@ -86,11 +91,34 @@ class FacilityLocation(SetFunction):
             # FLQMI sums the same maxima as TI, without each row's own class.
             weights = PairWeights(scale * ti_weight, scale * (ti_weight + mi_weight))
             mi_terms = classes - 1
-        total = weighted_total(batch, phi, reduction, weights)
-        if not self.similarity.shift:
+        total = m.total(weights)
+        if not m.shift:
             return total
-        weight_per_row = ti_weight * classes + mi_weight * mi_terms
-        return total + self.similarity.shift * weight_per_row * len(batch.rows)
+        return total + m.shift * (ti_weight * classes + mi_weight * mi_terms) * len(batch.rows)
+
+    def correlation(self, batch: Batch) -> Scalar:
+        """f(V) cancels each row's best class, which may dwarf the rest, so neither is summed."""
+        m, scale = self._matches(batch)
+        if self.temperature:
+            total = table_total(batch, m.phi, m.reduction, partial(_all_but_the_softmax, scale))
+        elif m.phi.kind != Kind.DOT and (m.phi.gain > 0) == (m.phi.kind == Kind.RBF):
+            total = m.total(PairWeights(0.0, 1.0))  # it falls with distance, so the own class wins
+        else:
+            total = m.total(lambda table, _: torch.ones_like(table).scatter_(0, _best(table), 0))
+        return total + m.shift * (len(batch.groups) - 1) * len(batch.rows)
+
+
+def _best(table: Tensor) -> Tensor:
+    return table.max(0, keepdim=True).indices
+
+
+def _all_but_the_softmax(scale: float, table: Tensor, panel: range) -> tuple[Tensor, Tensor]:
+    """scale * (the sum of the table - each row's logsumexp over the classes), and its slopes."""
+    best = _best(table)
+    odds = (table - table.gather(0, best)).exp_().scatter_(0, best, 0)  # against the best class
+    rest = odds.sum(0, keepdim=True)
+    total = table.scatter(0, best, -rest.log1p()).sum()
+    return scale * total, (1 + rest - odds).scatter_(0, best, rest).mul_(scale / (1 + rest))
 
 
 def _weigh_by_rank(by_rank: Tensor) -> Weigh:

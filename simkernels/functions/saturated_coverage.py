@@ -10,7 +10,7 @@ from simkernels.backends.contract import Reduction
 from simkernels.batch import Batch, Scalar
 from simkernels.functions.base import SetFunction
 from simkernels.ops.reductions import sum_over_panels, summed_minima, weighted_total
-from simkernels.similarity import RBF, Similarity, check_similarity
+from simkernels.similarity import RBF, Similarity, check_similarity, refuse_shift
 
 
 def _check_rbf(name: str, value: object) -> Similarity:
@@ -19,7 +19,7 @@ def _check_rbf(name: str, value: object) -> Similarity:
         raise ValueError(
             f"{name} must never be negative for SaturatedCoverage, but got {value!r}. Use sk.RBF."
         )
-    return similarity
+    return refuse_shift(name, similarity, "SaturatedCoverage")
 
 
 class SaturatedCoverage(SetFunction):
@@ -44,7 +44,7 @@ class SaturatedCoverage(SetFunction):
         return sum_over_panels(batch, self.similarity.phi, Reduction.SUM, summarise)
 
     def per_pair(self, batch: Batch) -> Tensor:
-        def sides(sums: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        def sides(sums: Tensor, panel: range) -> tuple[Tensor, Tensor, Tensor]:
             # Capping first changes no minimum. A row's term is then max(u_a + u_b - cap, 0),
             # which is the negative of min(-u_a, u_b - cap) + cap - u_b.
             cap = self._cap(sums)
@@ -60,13 +60,26 @@ class SaturatedCoverage(SetFunction):
             """Each minimum is its sum or the cap, so the value is linear once that is known."""
             cap = self._cap(sums)
             is_below = torch.lt(sums, cap, out=torch.empty_like(sums))
-            weights = is_below.add_(classes - is_below.sum(0), alpha=self.alpha)
+            saturated = classes - is_below.sum(0)
             if not mi_weight:
-                return ti_weight * weights
+                return is_below.add_(saturated, alpha=self.alpha).mul_(ti_weight)
+            # Whole counts cancel exactly, so a row's own class leaves no rounding on the others.
             partners = _partners_below(sums, cap)
-            unions = partners.add_(classes * (classes - 1) - partners.sum(0), alpha=self.alpha / 2)
-            information = (weights * (classes - 1)).sub_(unions)
-            return weights.mul_(ti_weight).add_(information, alpha=mi_weight)
+            caps = (classes - 1) * saturated - (classes * (classes - 1) - partners.sum(0)) / 2
+            information = partners.neg_().add_(is_below, alpha=classes - 1)
+            weights = is_below.mul_(ti_weight).add_(information, alpha=mi_weight)
+            return weights.add_(ti_weight * saturated + mi_weight * caps, alpha=self.alpha)
+
+        return weighted_total(batch, self.similarity.phi, Reduction.SUM, weigh)
+
+    def correlation(self, batch: Batch) -> Scalar:
+        """f(V) cancels one cap of each row, which may dwarf the rest, so neither is summed."""
+        if self.alpha >= 1:
+            return 0.0  # nothing saturates
+
+        def weigh(sums: Tensor, panel: range) -> Tensor:
+            is_below = torch.lt(sums, self._cap(sums), out=torch.empty_like(sums))
+            return is_below.add_(len(sums) - 1 - is_below.sum(0), alpha=self.alpha)
 
         return weighted_total(batch, self.similarity.phi, Reduction.SUM, weigh)
 

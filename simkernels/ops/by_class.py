@@ -4,6 +4,7 @@ A row labelled -100 belongs to no class, and its row of an [N, K] result is zero
 shape [B, views, d] count as the views stacked one after another.
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -12,16 +13,16 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from simkernels import checks
-from simkernels.backends import backend_for
-from simkernels.backends.closed_forms import sum_by_class
 from simkernels.backends.contract import Reduction
-from simkernels.backends.panels import panels, piece_entries
 from simkernels.batch import Batch, Groups, Labels, upload
-from simkernels.ops.autograd import Forward, chain, differentiable
+from simkernels.ops.autograd import Forward, chain
+from simkernels.ops.blocks import blocks_step, sum_rows_step
 from simkernels.ops.dense import pairwise_step
 from simkernels.ops.entry import in_one_node
 from simkernels.ops.logdet import check_positive_definite, logdet_step
-from simkernels.ops.reductions import class_table, panel_sums
+from simkernels.ops.matches import best_matches
+from simkernels.ops.reductions import class_table
+from simkernels.ops.too_large import matrix_by_class
 from simkernels.similarity import Kind, Phi, Similarity, check_similarity
 
 
@@ -36,24 +37,25 @@ def class_sums(z: Tensor, labels: Labels | None, similarity: Similarity) -> Tens
             sums = partial(class_table, groups, phi, Reduction.SUM)
         return _plus(sums, shift * groups.counts[:, None]) if shift else sums
 
-    return in_one_node(step, z, labels, similarity.unit_length, per_row=True)
+    return _matrix(step, z, labels, similarity, per_row=True)
 
 
 def block_sums(z: Tensor, labels: Labels | None, similarity: Similarity) -> Tensor:
     """[K, K]: the sum of the similarities between the rows of each two classes."""
     check_similarity("similarity", similarity)
-    return in_one_node(partial(block_sums_step, similarity), z, labels, similarity.unit_length)
+    return _matrix(partial(block_sums_step, similarity), z, labels, similarity)
 
 
 def class_max(z: Tensor, labels: Labels | None, similarity: Similarity) -> Tensor:
     """[N, K]: each row's largest similarity to each class."""
-    phi, shift = check_similarity("similarity", similarity).phi, similarity.shift
+    check_similarity("similarity", similarity)
 
-    def step(groups: Groups) -> Forward:
-        peaks = partial(class_table, groups, phi, Reduction.MAX)
-        return _plus(peaks, np.array([shift])) if shift else peaks
+    def peaks(groups: Groups, wants_grad: bool, rows: Tensor) -> Any:
+        matches = best_matches(Batch(rows, groups), similarity)
+        values, pullback, saved = matches.step(wants_grad)
+        return values + matches.shift if matches.shift else values, pullback, saved
 
-    return in_one_node(step, z, labels, similarity.unit_length, per_row=True)
+    return _matrix(lambda groups: partial(peaks, groups), z, labels, similarity, per_row=True)
 
 
 def class_logdet(z: Tensor, labels: Labels | None, similarity: Similarity, jitter: float) -> Tensor:
@@ -63,50 +65,30 @@ def class_logdet(z: Tensor, labels: Labels | None, similarity: Similarity, jitte
     return in_one_node(step, z, labels, similarity.unit_length)
 
 
+def _matrix(
+    step: Callable[[Groups], Forward],
+    z: Tensor,
+    labels: Labels | None,
+    similarity: Similarity,
+    per_row: bool = False,
+) -> Tensor:
+    def compute() -> Tensor:
+        return in_one_node(step, z, labels, similarity.unit_length, per_row=per_row)
+
+    return matrix_by_class(compute, z, labels, per_row)
+
+
 def block_sums_step(similarity: Similarity, groups: Groups) -> Forward:
     phi, shift = similarity.phi, similarity.shift
     if phi.kind == Kind.DOT:
-        sums = chain(partial(_sum_rows, groups), pairwise_step(phi))
+        sums = chain(partial(sum_rows_step, groups), pairwise_step(phi))
     else:
-        sums = partial(_blocks, groups, phi, Reduction.SUM)
+        sums = partial(blocks_step, groups, phi, Reduction.SUM)
     return _plus(sums, shift * np.outer(groups.counts, groups.counts)) if shift else sums
 
 
-def reduce_blocks(batch: Batch, phi: Phi, reduction: Reduction) -> Tensor:
-    """[K, K]: entry (a, c) sums, over the rows of class a, their reduction over class c."""
-    return differentiable(partial(_blocks, batch.groups, phi, reduction), batch.rows)
-
-
-def _blocks(groups: Groups, phi: Phi, reduction: Reduction, wants_grad: bool, rows: Tensor) -> Any:
-    size = rows.shape[0]
-    # With classes of a few rows, the whole table is little larger than the result.
-    if size <= 4 * len(groups) or size * len(groups) <= piece_entries(rows):
-        table, pullback, saved = class_table(groups, phi, reduction, wants_grad, rows)
-        transposed = backend_for(rows).transposed
-        blocks, spread, _ = _sum_rows(groups, wants_grad, transposed(table))
-        return (
-            blocks,
-            lambda upstream, *saved: pullback(transposed(*spread(upstream)), *saved),
-            saved,
-        )
-
-    def summarise(table: Tensor, panel: range) -> Tensor:
-        within = np.diff(groups.offsets.clip(panel.start, panel.stop))
-        return sum_by_class(table.T.contiguous(), Groups.of_sizes(within))
-
-    pieces = list(panels(range(size), len(groups), rows))
-    return panel_sums(groups, phi, reduction, summarise, pieces, wants_grad, rows)
-
-
-def _sum_rows(groups: Groups, wants_grad: bool, rows: Tensor) -> Any:
-    def pullback(upstream: Tensor) -> tuple[Tensor]:
-        return (upstream.index_select(0, upload(groups.classes(), upstream)),)
-
-    return sum_by_class(rows, groups), pullback, ()
-
-
 def _dots_with_class_sums(groups: Groups, phi: Phi, wants_grad: bool, rows: Tensor) -> Any:
-    sums, spread, _ = _sum_rows(groups, wants_grad, rows)
+    sums, spread, _ = sum_rows_step(groups, wants_grad, rows)
     dots, to_both, saved = pairwise_step(phi)(wants_grad, sums, rows)
 
     def pullback(upstream: Tensor, *saved: Tensor | None) -> tuple[Tensor]:

@@ -13,8 +13,14 @@ from simkernels.backends.contract import Gathered
 from simkernels.ops.autograd import Forward, differentiable
 from simkernels.ops.compiled import outside_graph
 from simkernels.ops.logdet import stack_logdets
-from simkernels.ops.retry import retry_in_float64
+from simkernels.ops.retry import retry_in_float64, widen_if_extreme, widen_if_parallel
+from simkernels.ops.too_large import explain
 from simkernels.similarity import Kind, Phi, Similarity, check_similarity
+
+_CHEAPER = (
+    "Pass a few rows at a time as x, with all that they meet as y. For each row's nearest row in "
+    "each class, or its sum over each, sk.ops.class_max and class_sums hold no such matrix."
+)
 
 
 def pairwise_distances(x: Tensor, y: Tensor | None = None, squared: bool = False) -> Tensor:
@@ -36,9 +42,21 @@ def pairwise_similarity(x: Tensor, y: Tensor | None = None, *, similarity: Simil
 @outside_graph
 def _pairwise(x: Tensor, y: Tensor | None, phi: Phi, unit_length: bool) -> Tensor:
     if y is None or y is x:
-        return pairwise(phi, checks.matrix("x", x), unit_length=unit_length)
-    checks.matching_matrices(("x", "y"), x, y)
-    return pairwise(phi, x, y, unit_length=unit_length)
+        others = []
+        checks.matrix("x", x)
+    else:
+        others = [y]
+        checks.matching_matrices(("x", "y"), x, y)
+
+    def compute(rows: Tensor) -> Tensor:
+        sides = others if rows is x else [side.to(rows) for side in others]
+        return pairwise(phi, rows, *sides, unit_length=unit_length)
+
+    try:
+        return retry_in_float64(compute, x)
+    except RuntimeError as error:
+        explain(error, (len(x), len(x if y is None else y)), x, _CHEAPER)
+        raise
 
 
 def pairwise(phi: Phi, *sides: Tensor, unit_length: bool = False) -> Tensor:
@@ -69,6 +87,11 @@ def _pairwise_forward(phi: Phi, unit_length: bool, wants_grad: bool, *sides: Ten
         ]
 
     gathered = [backend.gather(side, None, unit_length) for side in sides]
+    if unit_length:
+        widen_if_parallel(gathered[0].rows)
+    elif phi.kind == Kind.DISTANCE:
+        for side in gathered:
+            widen_if_extreme(side.rows)
     values = _guarded(backend.pairwise(*_rows(gathered), phi), gathered)
     # A dot product's gradient ignores the values, so the caller may change them in place.
     kept = None if phi.kind == Kind.DOT else values

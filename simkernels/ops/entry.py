@@ -26,7 +26,7 @@ from simkernels.batch import (
 )
 from simkernels.ops.autograd import Forward, chain, differentiable, full_precision
 from simkernels.ops.compiled import as_one_op, outside_graph, working_dtype
-from simkernels.ops.retry import retry_in_float64
+from simkernels.ops.retry import retry_in_float64, widen_if_parallel
 from simkernels.settings import Configured
 
 
@@ -95,6 +95,8 @@ def _scalar(
 ) -> tuple[Tensor, Callable[..., tuple[Tensor]], Gathered]:
     backend = backend_for(z)
     gathered = backend.gather(_flat(z), order, objective.unit_length, wants_grad)
+    if objective.unit_length:
+        widen_if_parallel(gathered.rows)
     value = objective.evaluate(Batch(gathered.rows, groups, gathered.grad)) if len(order) else 0.0
     value = guarded(_as_tensor(value, gathered.rows), gathered.guard)
     if gathered.inverse_lengths is None and gathered.grad is not None:
@@ -189,6 +191,8 @@ class _Gather:
     def __call__(self, wants_grad: bool, z: Tensor) -> Any:
         backend = backend_for(z)
         gathered = backend.gather(_flat(z), self.order, self.unit_length)
+        if self.unit_length:
+            widen_if_parallel(gathered.rows)
         self.guard = gathered.guard
         scatter = partial(_scatter, backend, self.order, z.shape)
 

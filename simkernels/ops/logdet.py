@@ -14,7 +14,7 @@ from simkernels.backends.contract import Factoring
 from simkernels.batch import IGNORED_LABEL, Batch, Groups, Scalar, summed, upload
 from simkernels.ops.autograd import Forward, differentiable
 from simkernels.ops.retry import NeedsFloat64, known_to_fail
-from simkernels.similarity import Kind, Phi, Similarity, check_similarity
+from simkernels.similarity import Kind, Phi, Similarity, check_similarity, refuse_shift
 
 MAX_BLOCK_ROWS = 16_384
 
@@ -37,12 +37,7 @@ def check_positive_definite(name: str, value: object) -> Similarity:
             f"{name} must be positive definite for LogDet, but got {similarity!r}, which is not. "
             "Use sk.RBF, sk.Cosine or sk.Dot."
         )
-    if similarity.shift:
-        raise ValueError(
-            f"{name} must have no shift for LogDet, but {similarity!r} has {similarity.shift}. "
-            "Use sk.RBF, sk.Cosine or sk.Dot."
-        )
-    return similarity
+    return refuse_shift(name, similarity, "LogDet")
 
 
 def class_logdets(

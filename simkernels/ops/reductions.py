@@ -30,6 +30,25 @@ def weighted_total(
     return backend.weighted_total(batch, phi, reduction, weights)
 
 
+def table_total(
+    batch: Batch,
+    phi: Phi,
+    reduction: Reduction,
+    summarise: Callable[[Tensor, range], tuple[Tensor, Tensor]],
+) -> Scalar:
+    """A sum over panels. summarise(table [K, R], panel) gives each one's part, and its slopes."""
+    total: Scalar = 0.0
+
+    def weigh(table: Tensor, panel: range) -> Tensor:
+        nonlocal total
+        part, slopes = summarise(table, panel)
+        total = closed_forms.add_up([total, part.item() if part.is_cpu else part])
+        return slopes
+
+    weighted_total(batch, phi, reduction, weigh)  # for its gradient
+    return total
+
+
 def row_total(
     batch: Batch,
     phi: Phi,
@@ -192,16 +211,16 @@ def summed_minima(
     batch: Batch,
     phi: Phi,
     reduction: Reduction,
-    sides: Callable[[Tensor], tuple[Tensor, Tensor, Tensor | float]],
+    sides: Callable[[Tensor, range], tuple[Tensor, Tensor, Tensor | float]],
 ) -> Tensor:
     """[K, K]: the sum over rows i of min(x[a, i], y[b, i]) + extra[b, i].
 
-    x, y and extra are sides(table [K, R]).
+    x, y and extra are sides(table [K, R], panel).
     """
 
     def summarise(table: Tensor, panel: range) -> Tensor:
         # min(x, y) = (x + y - |x - y|) / 2 needs no [K, K, R] array, but it cancels.
-        x, y, extra = sides(closed_forms.widened(table))
+        x, y, extra = sides(closed_forms.widened(table), panel)
         twice = x.sum(1)[:, None] + (y + 2 * extra).sum(1) - torch.cdist(x, y, p=1)
         return (twice / 2).to(table.dtype)
 

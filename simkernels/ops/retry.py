@@ -3,8 +3,11 @@
 from collections.abc import Callable
 from contextvars import ContextVar
 from functools import partial
+from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from simkernels.batch import Array
@@ -13,6 +16,10 @@ from simkernels.batch import Array
 class NeedsFloat64(Exception):
     """Raised where float32 would be inaccurate. The call then starts again in float64."""
 
+
+# A cosine. At 0.9998 the losses' float32 gradients measured up to 6e-5 off, and ten times that for
+# each two more nines.
+_PARALLEL = 0.999
 
 _unread: ContextVar[list[Tensor] | None] = ContextVar("simkernels_unread", default=None)
 
@@ -26,6 +33,44 @@ def known_to_fail(failed: Array | bool) -> bool:
         return bool(failed.any())
     unread.append(failed.any())
     return False
+
+
+def widen_if_parallel(rows: Tensor, are_unit: bool = True) -> None:
+    """Asks for float64 if all rows point nearly one way, as an untrained deep network's do.
+
+    What tells their directions apart is then in float32's last digits.
+    """
+    entries = None if rows.dtype == torch.float64 else host_entries(rows)
+    if entries is None or len(entries) < 2:
+        return
+    first, last = entries[0], entries[-1]
+    # One pair settles it for nearly every batch. vdot does not warn of an overflow.
+    squares = 1.0 if are_unit else float(np.vdot(first, first)) * float(np.vdot(last, last))
+    if not float(np.vdot(first, last)) > _PARALLEL * squares**0.5:
+        return
+    with np.errstate(all="ignore"):
+        mean = entries.mean(0, np.float64)
+        if mean.dot(mean) > _PARALLEL * np.linalg.norm(entries, axis=1).mean() ** 2:
+            raise NeedsFloat64
+
+
+def widen_if_extreme(rows: Tensor) -> None:
+    """Asks for float64 if the rows are of such a size that their squared distances need it."""
+    entries = None if rows.dtype == torch.float64 else host_entries(rows)
+    if entries is None or not len(entries):
+        return
+    if 1e-8 < abs(entries.item(0)) < 1e15:  # settles it for nearly every batch
+        return
+    peak = max(entries.max(), -entries.min())
+    if 0 < peak < 1e-8 or peak > 1e15:
+        raise NeedsFloat64
+
+
+def host_entries(rows: Tensor) -> NDArray[Any] | None:
+    """The rows' own memory, or None on a GPU, where to look at it would cost a wait."""
+    if not rows.is_cpu:
+        return None
+    return (rows.detach() if rows.requires_grad else rows).numpy()  # force=True takes twice as long
 
 
 def waiting_once(compute: Callable[[Tensor], Tensor], source: Tensor) -> Tensor:

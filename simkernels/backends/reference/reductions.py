@@ -10,7 +10,7 @@ from simkernels.backends.contract import Memo, PairWeights, Reduction, Table
 from simkernels.backends.panels import panels, total_by_panels
 from simkernels.backends.reference.pairs import is_self, panel_values
 from simkernels.batch import Batch, Groups, Scalar, upload
-from simkernels.similarity import Phi
+from simkernels.similarity import Kind, Phi
 
 
 def _tiles(rows: Tensor, phi: Phi, span: range) -> Iterator[tuple[range, Tensor]]:
@@ -79,6 +79,11 @@ def class_reduce(
     panel: range,
     memo: Memo | None = None,
 ) -> Table:
+    if reduction == Reduction.MAX and phi.kind == Kind.RBF:
+        # Near 1, exp rounds different distances to one value, so it is applied to the winners.
+        nearness = Phi(Kind.SQUARED_DISTANCE, -1.0 if phi.gain >= 0 else 1.0)
+        peaks, nearest = class_reduce(rows, groups, nearness, reduction, panel)
+        return Table(phi.gain * torch.exp(-phi.decay * peaks.abs()), nearest)
     classes = upload(groups.classes(), rows)
     index = torch.arange(len(rows), dtype=torch.int32, device=rows.device)
     values = rows.new_empty(len(groups), len(panel))
