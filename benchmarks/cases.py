@@ -150,11 +150,7 @@ CASES = (
     Case(
         "LogDetLoss",
         sk.LogDetLoss(),
-        {
-            "loop": dense_losses.LOGDET_LOOP,
-            "padded": dense_losses.LOGDET,
-            "padded, compiled": dense_losses.LOGDET.compiled(),
-        },
+        eager_and_compiled(dense_losses.LOGDET),
         shapes=LOSS_SHAPES,
     ),
     Case(

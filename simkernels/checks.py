@@ -39,6 +39,13 @@ def non_negative(name: str, value: object) -> float:
     return checked
 
 
+def fraction(name: str, value: object) -> float:
+    checked = number(name, value)
+    if not 0 <= checked <= 1:
+        raise ValueError(f"{name} must be from 0 to 1, but got {value}.")
+    return checked
+
+
 def flag(name: str, value: object) -> bool:
     if not isinstance(value, (bool, np.bool_)):
         raise TypeError(f"{name} must be True or False, but got {value!r}.")

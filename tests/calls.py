@@ -170,8 +170,8 @@ def sim_loss(f, ti_weight: float, mi_weight: float = 0.0) -> Call:
 
 def default_loss(loss) -> Call:
     formula = {
-        "GraphCutLoss": literal.graph_cut_loss,
-        "FacilityLocationLoss": literal.facility_location_loss,
+        "GraphCutLoss": literal.graph_cut_loss_terms,
+        "FacilityLocationLoss": literal.facility_location_loss_terms,
         "LogDetLoss": literal.logdet_loss_terms,
     }[literal.kind(loss)]
     return Call(
@@ -319,9 +319,11 @@ EVERY_COMBINATION = [
     *(score(sk.score.GraphCut(m, 2.0)) for m in ["cosSim", "rbf"]),
     *(score(sk.score.GraphCut(m, is_cf=True)) for m in ["cosSim", "rbf", "euclidean"]),
     score(sk.score.LogDet(is_cf=False)),
-    default_loss(sk.GraphCutLoss(tau=0.9, variance_weight=0.3, normalize=False)),
-    default_loss(sk.FacilityLocationLoss(tau=0.7, variance_weight=0.2, normalize=False)),
-    default_loss(sk.LogDetLoss(jitter=0.1, lam=0.8, variance_weight=0.6, normalize=False)),
+    default_loss(sk.GraphCutLoss(tau=0.9, variance_weight=0.3, normalize=False, balance=1)),
+    default_loss(sk.FacilityLocationLoss(0.7, variance_weight=0.2, normalize=False, balance=0.8)),
+    default_loss(
+        sk.LogDetLoss(jitter=0.1, lam=0.8, variance_weight=0.6, normalize=False, balance=0)
+    ),
     *(
         make(f)
         for make in [total_information, per_class, total_correlation, mutual_information, per_pair]

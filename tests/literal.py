@@ -206,46 +206,51 @@ def loss_rows(loss, z: Tensor, labels: Tensor) -> tuple[Tensor, list[Tensor]]:
     return unit_rows(v) if loss.normalize else v, classes
 
 
-def within_class_variance(v: Tensor, classes: list[Tensor]) -> Tensor:
-    """The mean of the classes' variances, weighted by 1 / sqrt(class size)."""
-    weights = stack([c.sum().double().rsqrt() for c in classes], v)
-    variances = stack([(v[c] - v[c].mean(0)).square().sum(1).mean() for c in classes], v)
-    return (weights / weights.sum() * variances).sum()
+def row_weights(loss, v: Tensor, classes: list[Tensor]) -> Tensor:
+    """[V]: each row's class size to the power -balance, scaled to sum to 1."""
+    weights = sum((c * c.sum().double() ** -loss.balance for c in classes), v.new_zeros(len(v)))
+    return weights / weights.sum()
 
 
-def to_other_classes(loss, v: Tensor, classes: list[Tensor], reduce) -> Tensor:
-    """[V]: each row's RBF similarities, reduced within each other class and averaged over those."""
-    s = torch.exp(-pairwise_distances(v, squared=True) / (2 * loss.tau**2))
-    total = sum((reduce(s[:, c], 1) * ~c for c in classes), v.new_zeros(len(v)))
-    return total / max(len(classes) - 1, 1)
+def within_class_variance(loss, v: Tensor, classes: list[Tensor]) -> Tensor:
+    """The mean of the classes' sample variances, each with the weight of its rows."""
+    w = row_weights(loss, v, classes)
+    return stack([w[c].sum() * v[c].var(0).sum() for c in classes if c.sum() > 1], v).sum()
 
 
-def graph_cut_loss(loss, z: Tensor, labels: Tensor) -> Tensor:
+def log_weighted_mean(exponents: Tensor, weights: Tensor) -> Tensor:
+    """log of the weighted mean of exp(exponents), and 0 if nothing has weight."""
+    exponents, weights = exponents[weights > 0], weights[weights > 0]
+    if not len(weights):
+        return exponents.sum()
+    return (exponents + (weights / weights.sum()).log()).logsumexp(0)
+
+
+def graph_cut_loss_terms(loss, z: Tensor, labels: Tensor) -> Tensor:
     v, classes = loss_rows(loss, z, labels)
-    by_row = to_other_classes(loss, v, classes, torch.mean)
-    cut = stack([by_row[c].mean() for c in classes], v).sum() / max(len(classes), 1)
-    return cut + loss.variance_weight * within_class_variance(v, classes)
+    w, kept = row_weights(loss, v, classes), labels[labels != IGNORED]
+    exponents = -pairwise_distances(v, squared=True) / (2 * loss.tau**2)
+    log_cut = log_weighted_mean(exponents, w[:, None] * w * (kept[:, None] != kept))
+    variance = within_class_variance(loss, v, classes)
+    return torch.stack([2 * log_cut, 80 * loss.variance_weight * variance])
 
 
-def facility_location_loss(loss, z: Tensor, labels: Tensor) -> Tensor:
+def facility_location_loss_terms(loss, z: Tensor, labels: Tensor) -> Tensor:
     v, classes = loss_rows(loss, z, labels)
-    cover = to_other_classes(loss, v, classes, torch.amax).sum() / max(len(v), 1)
-    return cover + loss.variance_weight * within_class_variance(v, classes)
+    w = row_weights(loss, v, classes)
+    exponents = -pairwise_distances(v, squared=True) / (2 * loss.tau**2)
+    nearest = stack([exponents[:, c].amax(1) for c in classes], v)
+    log_cover = log_weighted_mean(nearest, stack([w * ~c for c in classes], v).detach())
+    variance = within_class_variance(loss, v, classes)
+    return torch.stack([1.5 * log_cover, 37.5 * loss.variance_weight * variance])
 
 
 def logdet_loss_terms(loss, z: Tensor, labels: Tensor) -> Tensor:
-    """The three terms of `logdet_loss`, with their signs."""
     v, classes = loss_rows(loss, z, labels)
-    class_size = sum((c * c.sum() for c in classes), v.new_zeros(len(v)))
-    u = v / (loss.jitter * class_size).sqrt()[:, None]
+    u = v * (8 / loss.jitter * row_weights(loss, v, classes)).sqrt()[:, None]
     own = stack([logdet(u[c] @ u[c].T, 1.0) for c in classes], v).sum()
-    k = max(len(classes), 1)
-    variance = loss.variance_weight * within_class_variance(v, classes)
-    return torch.stack([loss.lam * own / k, -logdet(u @ u.T, 1.0) / k, variance])
-
-
-def logdet_loss(loss, z: Tensor, labels: Tensor) -> Tensor:
-    return logdet_loss_terms(loss, z, labels).sum()
+    whole, variance = logdet(u @ u.T, 1.0), within_class_variance(loss, v, classes)
+    return torch.stack([2.5 * loss.lam * own, -2.5 * whole, 27.5 * loss.variance_weight * variance])
 
 
 # The losses of the SCoRe code release

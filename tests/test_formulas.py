@@ -41,7 +41,7 @@ def test_gradient_matches_finite_differences(backend, call):
         calls.sim_loss(sk.GraphCut(RBF), ti_weight=0.0),
         calls.default_loss(sk.GraphCutLoss(variance_weight=0)),
         calls.default_loss(sk.FacilityLocationLoss(variance_weight=0)),
-        calls.default_loss(sk.LogDetLoss(lam=0, variance_weight=0)),
+        calls.default_loss(sk.LogDetLoss(lam=1, variance_weight=0)),
     ]
 )
 def test_parameters_at_the_ends_of_their_range_match_the_formula(backend, call):

@@ -68,9 +68,10 @@ def test_the_scale_saves_a_gradient_that_float16_would_round_to_zero(prepare):
     call = LOSSES[0]
     z, labels = draw(call, dtype=torch.float16)
     z = (z * 2**14).requires_grad_()  # on unit rows, a long input has a small gradient
-    (SCALE * prepare(call.run)(z, labels)).backward()
+    weight = 2.0**-6
+    (SCALE * weight * prepare(call.run)(z, labels)).backward()
     assert (z.grad.float() / SCALE).half().eq(0).any()
-    expected_with_scale(call, z, labels, SCALE).check_gradient(z.grad)
+    expected_with_scale(call, z, labels, SCALE * weight).check_gradient(z.grad)
 
 
 @each(LOSSES)

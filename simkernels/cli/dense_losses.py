@@ -15,10 +15,16 @@ from simkernels.cli.dense import DenseForm
 from simkernels.losses import FacilityLocationLoss, GraphCutLoss, LogDetLoss
 
 
-def _variance(z: Tensor, labels: Tensor, n: Tensor) -> Tensor:
-    """The mean of the classes' variances, weighted by n^-1/2. Rows have unit length."""
-    means = z.new_zeros(len(n), z.shape[1]).index_add(0, labels, z) / n[:, None]
-    return (n.rsqrt() * (1 - means.square().sum(1))).sum() / n.rsqrt().sum()
+def _row_weights(n: Tensor, balance: float) -> Tensor:
+    """The weight of a row of each class, [K]. Those of all rows sum to 1."""
+    weights: Tensor = n**-balance
+    return weights / (weights @ n)
+
+
+def _variance(z: Tensor, labels: Tensor, n: Tensor, w: Tensor) -> Tensor:
+    """The weighted mean of the classes' sample variances. Rows have unit length."""
+    sums = z.new_zeros(len(n), z.shape[1]).index_add(0, labels, z)
+    return (w / (n - 1).clamp_min(1) * (n * n - sums.square().sum(1))).sum()
 
 
 def _unit_rbf_logits(x: Tensor, y: Tensor, tau: float) -> Tensor:
@@ -27,13 +33,13 @@ def _unit_rbf_logits(x: Tensor, y: Tensor, tau: float) -> Tensor:
 
 
 def _graph_cut(
-    z: Tensor, labels: Tensor, sizes: Tensor, *, tau: float, variance_weight: float
+    z: Tensor, labels: Tensor, sizes: Tensor, *, tau: float, variance_weight: float, balance: float
 ) -> Tensor:
-    z, n, k = normalize(z), sizes.to(z.dtype), len(sizes)
-    shares = 1 / n[labels]
-    weights = torch.where(labels[:, None] == labels, 0, shares[:, None] * shares)
-    cut = (_unit_rbf_logits(z, z, tau).exp() * weights).sum()
-    return cut / (k * (k - 1)) + variance_weight * _variance(z, labels, n)
+    z, n = normalize(z), sizes.to(z.dtype)
+    w = _row_weights(n, balance)
+    weights = torch.where(labels[:, None] == labels, 0, w[labels, None] * w[labels])
+    cut = (_unit_rbf_logits(z, z, tau).exp() * weights).sum() / (1 - (w * n).square().sum())
+    return 2 * cut.log() + 80 * variance_weight * _variance(z, labels, n, w)
 
 
 def _facility_location(
@@ -44,35 +50,30 @@ def _facility_location(
     *,
     tau: float,
     variance_weight: float,
+    balance: float,
 ) -> Tensor:
     z, n, k = normalize(z), sizes.to(z.dtype), len(sizes)
+    w = _row_weights(n, balance)
     nearest = dense.class_maxima(partial(_unit_rbf_logits, tau=tau), z, labels, sizes, members)
-    cover = (nearest.exp() * (labels[:, None] != torch.arange(k, device=z.device))).sum()
-    return cover / (len(z) * (k - 1)) + variance_weight * _variance(z, labels, n)
+    by_row = (nearest.exp() * (labels[:, None] != torch.arange(k, device=z.device))).sum(1)
+    cover = (by_row * w[labels]).sum() / (k - 1)
+    return 1.5 * cover.log() + 37.5 * variance_weight * _variance(z, labels, n, w)
 
 
 def _logdet(
     z: Tensor,
     labels: Tensor,
     sizes: Tensor,
-    members: Tensor | None = None,
-    real: Tensor | None = None,
     *,
     jitter: float,
-    lam: float,
     variance_weight: float,
+    balance: float,
 ) -> Tensor:
-    """The classes go through a padded batch if one is given, and through a loop if not."""
+    """With lam = 0, which leaves out the classes' own determinants."""
     z, n = normalize(z), sizes.to(z.dtype)
-    u = z * (jitter * n[labels, None]).rsqrt()
-    if members is None or real is None:
-        classes = u.index_select(0, labels.argsort()).split(sizes.tolist())
-        own = torch.stack([dense.gram_logdet(rows) for rows in classes])
-    else:
-        padded = u.index_select(0, members.flatten()).view(*members.shape, -1)
-        own = dense.gram_logdet(padded * real[..., None])
-    spread = lam * own.sum() - dense.gram_logdet(u)
-    return spread / len(n) + variance_weight * _variance(z, labels, n)
+    w = _row_weights(n, balance)
+    volume = dense.gram_logdet(z * (8 / jitter * w).sqrt()[labels, None])
+    return -2.5 * volume + 27.5 * variance_weight * _variance(z, labels, n, w)
 
 
 def _with_defaults(formula: Callable[..., Tensor], loss: type[nn.Module]) -> Callable[..., Tensor]:
@@ -82,16 +83,11 @@ def _with_defaults(formula: Callable[..., Tensor], loss: type[nn.Module]) -> Cal
     return partial(formula, **{name: defaults[name].default for name in settings})
 
 
-def _with_padding(labels: Tensor) -> tuple[Tensor, ...]:
-    return *dense.with_sizes(labels), *dense.padded_classes(labels)
-
-
 GRAPH_CUT = DenseForm(_with_defaults(_graph_cut, GraphCutLoss), dense.with_sizes)
 FACILITY_LOCATION = DenseForm(
     _with_defaults(_facility_location, FacilityLocationLoss), dense.maxima_layout
 )
-LOGDET = DenseForm(_with_defaults(_logdet, LogDetLoss), _with_padding)
-LOGDET_LOOP = DenseForm(LOGDET.formula, dense.with_sizes)
+LOGDET = DenseForm(_with_defaults(_logdet, LogDetLoss), dense.with_sizes)
 
 DEFAULT_LOSSES: tuple[tuple[nn.Module, DenseForm], ...] = (
     (GraphCutLoss(), GRAPH_CUT),

@@ -1,129 +1,163 @@
 """The measures with the weights that training needs. docs/losses.md gives the reasons.
 
-Below, K is the number of classes in the batch, N its number of rows, and n_c the size of class c.
+Below, n_c is the size of class c, and row i has the weight w_i = n_c ** -balance of its class.
 """
 
 from abc import abstractmethod
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
-import torch
 
 from simkernels import checks
 from simkernels.backends.contract import PairWeights, Reduction
-from simkernels.batch import Batch, Scalar, summed, upload
+from simkernels.batch import Batch, Floats, Scalar, upload
 from simkernels.losses.base import Loss
+from simkernels.ops.log_mean import log_mean_between_classes
 from simkernels.ops.logdet import logdet_total
 from simkernels.ops.reductions import weighted_total
 from simkernels.similarity import Kind, Phi, rbf
 
-_SHARED_SETTINGS = {"variance_weight": checks.non_negative, "normalize": checks.flag}
+_BALANCE = 0.5
+_SHARED_SETTINGS = {
+    "variance_weight": checks.non_negative,
+    "normalize": checks.flag,
+    "balance": checks.fraction,
+}
 
 
 class _TrainingLoss(Loss):
-    """A measure that separates the classes, plus variance_weight * Var, which tightens them.
+    """A measure that separates the classes, plus a multiple of Var, which tightens them.
 
-    Var is the mean of the classes' variances, each weighted in proportion to 1 / sqrt(n_c).
+    Var is the mean of the classes' sample variances, each weighted by its rows' total weight.
+    A class of one row has variance 0.
     """
 
-    def __init__(self, variance_weight: float, normalize: bool) -> None:
+    # The factors of the measure and of variance_weight * Var. They give the gradient about the
+    # size of SupCon's, so that one learning rate suits both.
+    _scale: ClassVar[float]
+    _pull: ClassVar[float]
+
+    def __init__(self, variance_weight: float, normalize: bool, balance: float) -> None:
         super().__init__()
         self.variance_weight = variance_weight
         self.normalize = normalize
+        self.balance = balance
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A loss that release 0.1.0 stored has no `balance`."""
+        super().__setstate__({"balance": _BALANCE} | state)  # type: ignore[no-untyped-call]
 
     @property
     def unit_length(self) -> bool:
         return self.normalize
 
     @abstractmethod
-    def measure(self, batch: Batch) -> Scalar: ...
+    def measure(self, batch: Batch, sizes: Floats, weights: Floats) -> Scalar:
+        """The first term, from each class's n_c and w_i. The w_i of all rows sum to 1."""
 
     def evaluate(self, batch: Batch) -> Scalar:
-        value = self.measure(batch)
+        sizes = batch.groups.counts.astype(np.float64)
+        weights = sizes**-self.balance
+        weights /= weights.dot(sizes)
+        value = self.measure(batch, sizes, weights)
         if not self.variance_weight:
             return value
-        counts = batch.groups.counts
-        shares = 1 / np.sqrt(counts)
-        # A class's squared distances sum to 2 n^2 times its variance.
-        weights = PairWeights(
-            shares / (counts * counts) * (0.5 * self.variance_weight / summed(shares))
-        )
-        return value + weighted_total(batch, Phi(Kind.SQUARED_DISTANCE), Reduction.SUM, weights)
+        # A class's squared distances sum to 2 n (n - 1) times its variance.
+        within = PairWeights(weights / np.maximum(sizes - 1, 1))
+        phi = Phi(Kind.SQUARED_DISTANCE, self._pull * self.variance_weight / 2)
+        return value + weighted_total(batch, phi, Reduction.SUM, within)
 
 
 class GraphCutLoss(_TrainingLoss):
-    """The mean RBF similarity between two classes, averaged over the pairs of classes, plus Var.
+    """2 log(cut) + 80 variance_weight Var.
 
-    This is the graph cut of each class with every row weighted by 1 / n_c.
+    The cut is the mean RBF similarity of two rows in different classes, weighted by w_i w_j.
+    `balance` runs from 0, where all rows weigh the same, to 1, where all classes do.
     """
 
     settings: ClassVar = {"tau": checks.positive, **_SHARED_SETTINGS}
+    _scale, _pull = 2.0, 80.0
 
     def __init__(
-        self, tau: float = 0.45, variance_weight: float = 0.05, normalize: bool = True
+        self,
+        tau: float = 0.45,
+        variance_weight: float = 0.05,
+        normalize: bool = True,
+        balance: float = _BALANCE,
     ) -> None:
-        super().__init__(variance_weight, normalize)
+        super().__init__(variance_weight, normalize, balance)
         self.tau = tau
 
-    def measure(self, batch: Batch) -> Scalar:
-        classes = len(batch.groups)
-        if classes == 1:
+    def measure(self, batch: Batch, sizes: Floats, weights: Floats) -> Scalar:
+        if len(sizes) == 1:
             return 0.0
-        shares = 1 / batch.groups.counts
-        weights = PairWeights(0.0, shares / (classes * (classes - 1)), shares)
-        return weighted_total(batch, rbf(self.tau), Reduction.SUM, weights)
+        shares = weights * sizes
+        pairs = PairWeights(0.0, weights / (1 - shares.dot(shares)), weights)
+        return log_mean_between_classes(
+            batch, rbf(self.tau), Reduction.SUM, pairs, self._scale, self.normalize
+        )
 
 
 class FacilityLocationLoss(_TrainingLoss):
-    """The mean RBF similarity of a row to its nearest row in another class, plus Var.
+    """1.5 log(cover) + 37.5 variance_weight Var.
 
-    This is facility location's total information, less its constant N, divided by N (K - 1).
+    The cover is the mean, over rows weighted by w_i and over the other classes, of the row's RBF
+    similarity to its nearest row in that class. `balance` runs from 0, where all rows weigh the
+    same, to 1, where all classes do.
     """
 
     settings: ClassVar = {"tau": checks.positive, **_SHARED_SETTINGS}
+    _scale, _pull = 1.5, 37.5
 
     def __init__(
-        self, tau: float = 0.45, variance_weight: float = 0.1, normalize: bool = True
+        self,
+        tau: float = 0.45,
+        variance_weight: float = 0.1,
+        normalize: bool = True,
+        balance: float = _BALANCE,
     ) -> None:
-        super().__init__(variance_weight, normalize)
+        super().__init__(variance_weight, normalize, balance)
         self.tau = tau
 
-    def measure(self, batch: Batch) -> Scalar:
-        classes = len(batch.groups)
-        if classes == 1:
+    def measure(self, batch: Batch, sizes: Floats, weights: Floats) -> Scalar:
+        if len(sizes) == 1:
             return 0.0
-        weights = PairWeights(0.0, 1 / (batch.rows.shape[0] * (classes - 1)))
-        return weighted_total(batch, rbf(self.tau), Reduction.MAX, weights)
+        pairs = PairWeights(0.0, weights, 1 / (len(sizes) - 1))
+        return log_mean_between_classes(
+            batch, rbf(self.tau), Reduction.MAX, pairs, self._scale, self.normalize
+        )
 
 
 class LogDetLoss(_TrainingLoss):
-    """(lam * the sum of f(C_c) - f(V)) / K, plus Var.
+    """2.5 (lam * the sum of f(C_c) - f(V)) + 27.5 variance_weight Var.
 
-    f(A) = logdet(I + U U^T), where U holds the rows of A, each divided by sqrt(jitter * n_c).
-    With lam = 1 this is LogDet's total correlation. It costs O(N d min(N, d)).
+    f(A) = logdet(I + 8 / jitter * the sum over A of w_i z_i z_i^T), with the w_i of V summing to 1.
+    With lam = 1 the first term is LogDet's total correlation. It costs O(N d min(N, d)).
+    `balance` runs from 0, where all rows weigh the same, to 1, where all classes do.
     """
 
     settings: ClassVar = {"jitter": checks.positive, "lam": checks.non_negative, **_SHARED_SETTINGS}
+    _scale, _pull = 2.5, 27.5
 
     def __init__(
         self,
         jitter: float = 1.0,
-        lam: float = 0.5,
+        lam: float = 0.0,
         variance_weight: float = 0.2,
         normalize: bool = True,
+        balance: float = _BALANCE,
     ) -> None:
-        super().__init__(variance_weight, normalize)
+        super().__init__(variance_weight, normalize, balance)
         self.jitter = jitter
         self.lam = lam
 
-    def measure(self, batch: Batch) -> Scalar:
-        counts, phi = batch.groups.counts, Phi(Kind.DOT)
-        scales = upload(((self.jitter * counts) ** -0.5).repeat(counts)[:, None], batch.rows)
-        grad = None if batch.grad is None else torch.zeros_like(batch.grad)
-        scaled = Batch(batch.rows * scales, batch.groups, grad)
-        value = logdet_total(scaled.merged(), phi, 1.0, -1 / len(counts))
+    def measure(self, batch: Batch, sizes: Floats, weights: Floats) -> Scalar:
+        phi, roots = Phi(Kind.DOT), np.sqrt(8 / self.jitter * weights)
+        scales = upload(roots.repeat(batch.groups.counts)[:, None], batch.rows)
+        scaled = Batch(batch.rows * scales, batch.groups, batch.grad)
+        value = logdet_total(scaled.merged(), phi, 1.0, -self._scale)
         if self.lam:
-            value += logdet_total(scaled, phi, 1.0, self.lam / len(counts))
-        if batch.grad is not None and grad is not None:
-            batch.grad.addcmul_(grad, scales)
+            value += logdet_total(scaled, phi, 1.0, self._scale * self.lam)
+        if batch.grad is not None:
+            batch.grad.mul_(scales)  # it holds no other term yet
         return value
