@@ -132,8 +132,10 @@ def rebuild(text: str, *numbers: float) -> Any:
         for part in node[1:]:
             ((name, value),) = part.items() if isinstance(part, dict) else [(next(names), part)]
             state[name] = build(value)
-        # As for a pickle, so that a class can bring an earlier release's settings up to date.
-        getattr(built, "__setstate__", vars(built).update)(state)
+        if next(names, None) is None:
+            vars(built).update(state)
+        else:
+            built.__setstate__(state)  # an earlier release had fewer settings, as its pickles do
         return built
 
     return build(ast.literal_eval(text))

@@ -94,6 +94,13 @@ def test_an_exported_loss_keeps_its_gradient_and_the_names_that_were_stored():
     assert names == ["embeddings", "labels", "text", "numbers", "wants_grad"]
 
 
+def test_a_program_that_the_first_release_exported_still_runs():
+    z, labels = draw(GRAPH_CUT)
+    text = "('simkernels.losses.training.GraphCutLoss',...,...,True,) # 2"
+    numbers = list(torch.tensor([0.3, 0.2], dtype=torch.float64))
+    assert scalar_op(z, labels, text, numbers, False)[0] == sk.GraphCutLoss(0.3, 0.2)(z, labels)
+
+
 @pytest.mark.parametrize(("dynamic", "graphs"), [(True, 1), (None, 2)])
 def test_the_batch_size_may_change(dynamic, graphs):
     counter = CompileCounterWithBackend("aot_eager")
