@@ -95,9 +95,13 @@ def upload(array: NDArray[Any], like: Array) -> Any:
     return pinned.to(like.device, non_blocking=True)
 
 
+def is_capturing(tensor: Tensor) -> bool:
+    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
 def refuse_capture(tensor: Tensor) -> None:
     """A CUDA graph would replay what the host worked out for its first batch."""
-    if tensor.is_cuda and torch.cuda.is_current_stream_capturing():
+    if is_capturing(tensor):
         raise RuntimeError(
             "This call of simkernels plans its work on the host, which a CUDA graph cannot record. "
             "Call it outside the capture. GraphCutLoss, FacilityLocationLoss and SupConLoss can be "

@@ -19,7 +19,10 @@ def total_information(
     """The sum of f(C_c) over the classes, or with `per_class` its K terms by ascending label."""
     if checks.flag("per_class", per_class):
         unit_length = check_set_function("f", f).unit_length
-        return on_batch(lambda batch: _as_it_is_now(f).per_class(batch), z, labels, unit_length)
+        name = ("total_information per class", type(f))
+        return on_batch(
+            name, lambda batch: _as_it_is_now(f).per_class(batch), z, labels, unit_length
+        )
     return _TotalInformation(f).run(z, labels)
 
 
@@ -40,7 +43,8 @@ def mutual_information(
         return upper + upper.T
 
     unit_length = check_set_function("f", f).unit_length
-    return matrix_by_class(lambda: on_batch(symmetric, z, labels, unit_length), z, labels)
+    name = ("mutual_information per pair", type(f))
+    return matrix_by_class(lambda: on_batch(name, symmetric, z, labels, unit_length), z, labels)
 
 
 def set_mutual_information(f: SetFunction, a: Tensor, b: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ import importlib.util
 import os
 import re
 import zlib
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -17,6 +17,8 @@ import pytest
 import torch
 
 import simkernels as sk
+from simkernels.backends import failures
+from simkernels.ops import first_call
 
 pytest.register_assert_rewrite("accuracy")
 
@@ -29,6 +31,7 @@ HAS_TRITON = importlib.util.find_spec("triton") is not None
 SAMPLE = 5
 IN_FULL = ("test_value_and_gradient_match_the_formula", "dense_torch")
 MANY_CALLS = ("finite_differences", "tile_edge")
+ASKS_FOR_A_BACKEND = r"(def \w+|usefixtures)\([^)]*\b(\w*backend|target|default_choice)\b"
 
 
 @dataclass(frozen=True)
@@ -57,11 +60,11 @@ if MODE == "cuda":
     os.environ.pop("TRITON_INTERPRET", None)
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # for deterministic mode
     BACKENDS = TARGETS = [Backend("triton", "cuda")]
-    # The first imports the C++ extension, and the others may import packages that are not needed.
-    collect_ignore = ["test_backends.py"] + [
+    # A file with no test of a backend may import the C++ extension, or a package that is missing.
+    collect_ignore = [
         path.name
         for path in Path(__file__).parent.glob("test_*.py")
-        if not re.search(r"backend\b|\btarget\b", path.read_text())
+        if not re.search(ASKS_FOR_A_BACKEND, path.read_text())
     ]
 else:
     from simkernels.backends import cpu
@@ -73,7 +76,8 @@ else:
         *(backend for backend in BACKENDS if backend.name != "cpu"),
         *(Backend("cpu", instruction_set=name) for name in cpu.instruction_sets()),
     ]
-    collect_ignore = ["test_triton_gpu.py"] + ([] if INTERPRETED else ["test_triton_compile.py"])
+    collect_ignore = ["test_triton_gpu.py", "test_cuda_training.py"]
+    collect_ignore += [] if INTERPRETED else ["test_triton_compile.py"]
 
 
 def hasten_interpreter() -> None:
@@ -160,6 +164,20 @@ def triton_backend(request):
     """The `triton` backend alone, in the interpreter or on a GPU."""
     with request.param.in_force() as chosen:
         yield chosen
+
+
+@pytest.fixture
+def default_choice(triton_backend, monkeypatch):
+    """Triton because of the device, as a user of a GPU gets it, and not by `use_backend`."""
+    monkeypatch.setitem(sk.backends._DEFAULT_FOR_DEVICE, triton_backend.device, "triton")
+    monkeypatch.setattr(first_call, "_is_trusted", {})
+    monkeypatch.setattr(first_call, "_attempts", Counter())
+    monkeypatch.setattr(failures, "_reported", set())
+    sk.backends._default.cache_clear()
+    sk.backends._share_choice(None)
+    with sk.backends.on_backend(None):
+        yield triton_backend
+    sk.backends._default.cache_clear()
 
 
 @pytest.fixture

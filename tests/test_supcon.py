@@ -5,23 +5,27 @@ import pytest
 import torch
 from accuracy import assert_close, assert_matches_formula, value_and_gradient
 from batches import draw, randn
-from pytorch_metric_learning.losses import NTXentLoss, SupConLoss
 
 import simkernels as sk
 
 
+@pytest.fixture
+def peers():
+    return pytest.importorskip("pytorch_metric_learning.losses")
+
+
 @pytest.mark.parametrize("temperature", [0.02, 0.1, 1.0])
-def test_value_and_gradient_equal_those_of_pytorch_metric_learning(backend, temperature):
+def test_value_and_gradient_equal_those_of_pytorch_metric_learning(backend, peers, temperature):
     z, labels = draw(calls.supcon(), (30, 1, 17, 2), 9, dtype=torch.float64, device=backend.device)
     ours = value_and_gradient(sk.SupConLoss(temperature), z, labels)
-    theirs = value_and_gradient(SupConLoss(temperature), z, labels)
+    theirs = value_and_gradient(peers.SupConLoss(temperature), z, labels)
     for got, want in zip(ours, theirs, strict=True):
         assert_close(got, want, 1e-10)
 
 
-def test_two_views_without_labels_give_the_simclr_loss(backend):
+def test_two_views_without_labels_give_the_simclr_loss(backend, peers):
     z = randn(12, 2, 7).to(backend.device)
-    want = NTXentLoss(0.5)(z.flatten(0, 1), torch.arange(12).repeat_interleave(2))
+    want = peers.NTXentLoss(0.5)(z.flatten(0, 1), torch.arange(12).repeat_interleave(2))
     assert_close(sk.SupConLoss(0.5)(z), want, 1e-10)
 
 

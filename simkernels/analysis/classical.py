@@ -123,7 +123,8 @@ def _on_batch(
         raise TypeError(f"embeddings must be a tensor or an array of floats, but got {came}.")
     rows = checks.embeddings(z)
     wide = (rows.cpu() if rows.is_mps else rows).double()  # MPS has no float64
-    return on_batch(compute, wide, labels, unit_length)
+    name = (compute.__qualname__.partition(".")[0], None)  # the function that it is written in
+    return on_batch(name, compute, wide, labels, unit_length)
 
 
 def _mahalanobis_pairs(batch: Batch, jitter: float) -> PairFunction:

@@ -8,6 +8,9 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from simkernels import backends
+from simkernels.backends.failures import LaunchError, warn_of_fallback
+
 #: pullback(upstream, *saved) gives one gradient for each input.
 Pullback: TypeAlias = Callable[..., Sequence[Tensor | None]]
 #: forward(wants_grad, *inputs) gives the result, its pullback, and the tensors to save for it.
@@ -84,6 +87,7 @@ class _WithPullback(torch.autograd.Function):
     def forward(ctx: Any, forward: Forward, *inputs: Tensor) -> Tensor:
         result, ctx.pullback, saved = forward(True, *inputs)
         ctx.input_count = len(inputs)
+        ctx.again = forward if backends.is_on_trial(inputs[0]) else None
         ctx.save_for_backward(*inputs, *saved)
         return result
 
@@ -93,12 +97,25 @@ class _WithPullback(torch.autograd.Function):
         inputs, saved = tensors[: ctx.input_count], tensors[ctx.input_count :]
         wants_graph = torch.is_grad_enabled()
         if not (wants_graph or _is_under_autocast(upstream)):
-            return None, *ctx.pullback(upstream, *saved)
+            return None, *_pull_back(ctx, upstream, inputs, saved)
         with full_precision(upstream), torch.no_grad():
-            grads = ctx.pullback(upstream, *saved)
+            grads = _pull_back(ctx, upstream, inputs, saved)
         if not wants_graph:
             return None, *grads
         return None, *(first_order_only(grad, upstream, *inputs) for grad in grads)
+
+
+def _pull_back(ctx: Any, upstream: Tensor, inputs: Sequence[Tensor], saved: Sequence[Any]) -> Any:
+    """A pullback's kernel may be the first that cannot start. Then `reference` takes over."""
+    try:
+        return ctx.pullback(upstream, *saved)
+    except LaunchError as error:
+        if ctx.again is None:
+            raise
+        warn_of_fallback("a backward pass", upstream.device, str(error))
+    with backends.on_backend("reference"):
+        _, pullback, saved = ctx.again(True, *inputs)
+        return pullback(upstream, *saved)
 
 
 class _FirstOrderOnly(torch.autograd.Function):

@@ -37,13 +37,13 @@ def class_sums(z: Tensor, labels: Labels | None, similarity: Similarity) -> Tens
             sums = partial(class_table, groups, phi, Reduction.SUM)
         return _plus(sums, shift * groups.counts[:, None]) if shift else sums
 
-    return _matrix(step, z, labels, similarity, per_row=True)
+    return _matrix("class_sums", step, z, labels, similarity, per_row=True)
 
 
 def block_sums(z: Tensor, labels: Labels | None, similarity: Similarity) -> Tensor:
     """[K, K]: the sum of the similarities between the rows of each two classes."""
     check_similarity("similarity", similarity)
-    return _matrix(partial(block_sums_step, similarity), z, labels, similarity)
+    return _matrix("block_sums", partial(block_sums_step, similarity), z, labels, similarity)
 
 
 def class_max(z: Tensor, labels: Labels | None, similarity: Similarity) -> Tensor:
@@ -55,17 +55,20 @@ def class_max(z: Tensor, labels: Labels | None, similarity: Similarity) -> Tenso
         values, pullback, saved = matches.step(wants_grad)
         return values + matches.shift if matches.shift else values, pullback, saved
 
-    return _matrix(lambda groups: partial(peaks, groups), z, labels, similarity, per_row=True)
+    return _matrix(
+        "class_max", lambda groups: partial(peaks, groups), z, labels, similarity, per_row=True
+    )
 
 
 def class_logdet(z: Tensor, labels: Labels | None, similarity: Similarity, jitter: float) -> Tensor:
     """[K]: logdet(S_c + jitter I) for the similarities S_c within each class."""
     phi = check_positive_definite("similarity", similarity).phi
     step = partial(logdet_step, phi=phi, jitter=checks.non_negative("jitter", jitter))
-    return in_one_node(step, z, labels, similarity.unit_length)
+    return in_one_node("class_logdet", step, z, labels, similarity.unit_length)
 
 
 def _matrix(
+    name: str,
     step: Callable[[Groups], Forward],
     z: Tensor,
     labels: Labels | None,
@@ -73,7 +76,7 @@ def _matrix(
     per_row: bool = False,
 ) -> Tensor:
     def compute() -> Tensor:
-        return in_one_node(step, z, labels, similarity.unit_length, per_row=per_row)
+        return in_one_node(name, step, z, labels, similarity.unit_length, per_row=per_row)
 
     return matrix_by_class(compute, z, labels, per_row)
 

@@ -43,7 +43,6 @@ def pair_sum(function: PairFunction) -> Tensor:
 
 def pair_matrix(function: PairFunction) -> Tensor:
     """[K, K], with the pairs in its upper triangle. The backward pass takes each chunk again."""
-    context = contextvars.copy_context()  # holds the choice of backend
 
     def add_gradient(
         upstream: Tensor, source: Tensor, grad: Tensor, a: Integers, b: Integers
@@ -51,7 +50,7 @@ def pair_matrix(function: PairFunction) -> Tensor:
         weights = upstream[upload(a, source), upload(b, source)]
         by_autograd(lambda leaf: function.values(leaf, a, b).dot(weights), source, grad)
 
-    def pullback(upstream: Tensor, source: Tensor) -> tuple[Tensor]:
+    def pullback(context: contextvars.Context, upstream: Tensor, source: Tensor) -> tuple[Tensor]:
         grad = torch.zeros_like(source)
         for pairs in pair_chunks(function.entries, source):
             context.copy().run(add_gradient, upstream, source, grad, *pairs)
@@ -61,7 +60,8 @@ def pair_matrix(function: PairFunction) -> Tensor:
         matrix = source.new_zeros(len(function.entries), len(function.entries))
         for a, b in pair_chunks(function.entries, source):
             matrix[upload(a, source), upload(b, source)] = function.values(source.detach(), a, b)
-        return matrix, pullback, (source,)
+        # The context holds the choice of backend.
+        return matrix, partial(pullback, contextvars.copy_context()), (source,)
 
     return differentiable(forward, function.source)
 

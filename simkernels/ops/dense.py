@@ -12,8 +12,10 @@ from simkernels.backends import backend_for
 from simkernels.backends.contract import Gathered
 from simkernels.ops.autograd import Forward, differentiable
 from simkernels.ops.compiled import outside_graph
+from simkernels.ops.first_call import checked
 from simkernels.ops.logdet import stack_logdets
 from simkernels.ops.retry import retry_in_float64, widen_if_extreme, widen_if_parallel
+from simkernels.ops.samples import leading_blocks, leading_rows
 from simkernels.ops.too_large import explain
 from simkernels.similarity import Kind, Phi, Similarity, check_similarity
 
@@ -29,18 +31,18 @@ def pairwise_distances(x: Tensor, y: Tensor | None = None, squared: bool = False
     They stay accurate for near-duplicates. A distance of 0 is exact, and its gradient is 0.
     """
     kind = Kind.SQUARED_DISTANCE if checks.flag("squared", squared) else Kind.DISTANCE
-    return _pairwise(x, y, Phi(kind), unit_length=False)
+    return _pairwise("pairwise_distances", x, y, Phi(kind), unit_length=False)
 
 
 def pairwise_similarity(x: Tensor, y: Tensor | None = None, *, similarity: Similarity) -> Tensor:
     """s(x_i, y_j) for the rows of x [N, d] and y [M, d], or of x and itself: [N, M]."""
     check_similarity("similarity", similarity)
-    values = _pairwise(x, y, similarity.phi, similarity.unit_length)
+    values = _pairwise("pairwise_similarity", x, y, similarity.phi, similarity.unit_length)
     return values + similarity.shift if similarity.shift else values
 
 
 @outside_graph
-def _pairwise(x: Tensor, y: Tensor | None, phi: Phi, unit_length: bool) -> Tensor:
+def _pairwise(name: str, x: Tensor, y: Tensor | None, phi: Phi, unit_length: bool) -> Tensor:
     if y is None or y is x:
         others = []
         checks.matrix("x", x)
@@ -48,12 +50,15 @@ def _pairwise(x: Tensor, y: Tensor | None, phi: Phi, unit_length: bool) -> Tenso
         others = [y]
         checks.matching_matrices(("x", "y"), x, y)
 
-    def compute(rows: Tensor) -> Tensor:
-        sides = others if rows is x else [side.to(rows) for side in others]
-        return pairwise(phi, rows, *sides, unit_length=unit_length)
+    def call(x: Tensor, *others: Tensor) -> Tensor:
+        def compute(rows: Tensor) -> Tensor:
+            sides = others if rows is x else [side.to(rows) for side in others]
+            return pairwise(phi, rows, *sides, unit_length=unit_length)
+
+        return retry_in_float64(compute, x)
 
     try:
-        return retry_in_float64(compute, x)
+        return checked((name, None), leading_rows, call, call, x, *others)
     except RuntimeError as error:
         explain(error, (len(x), len(x if y is None else y)), x, _CHEAPER)
         raise
@@ -128,6 +133,9 @@ def cholesky_logdet(matrices: Tensor) -> Tensor:
             "singular, add a jitter to its diagonal."
         )
 
+    def call(stack: Tensor) -> Tensor:
+        return retry_in_float64(lambda stack: stack_logdets(stack, complaint), stack)
+
     stack = matrices if len(shape) == 3 else matrices.reshape(shape[:-2].numel(), *shape[-2:])
-    logdets = retry_in_float64(lambda stack: stack_logdets(stack, complaint), stack)
+    logdets = checked(("cholesky_logdet", None), leading_blocks, call, call, stack)
     return logdets if len(shape) == 3 else logdets.view(shape[:-2])

@@ -26,7 +26,9 @@ from simkernels.batch import (
 )
 from simkernels.ops.autograd import Forward, chain, differentiable, full_precision
 from simkernels.ops.compiled import as_one_op, outside_graph, working_dtype
+from simkernels.ops.first_call import Name, checked
 from simkernels.ops.retry import retry_in_float64, widen_if_parallel
+from simkernels.ops.samples import labelled_rows
 from simkernels.settings import Configured
 
 
@@ -54,13 +56,23 @@ class Objective(Configured, ABC):
         return self.run_eagerly(embeddings, labels)
 
     def run_eagerly(self, embeddings: Tensor, labels: Labels | None) -> Tensor:
-        forward = self._forward(embeddings, labels, embeddings.dtype)
-        return retry_in_float64(partial(differentiable, forward), embeddings)
+        return checked(self._name(), labelled_rows, self._value, self._value, embeddings, labels)
 
     def value_and_gradient(
         self, embeddings: Tensor, labels: Labels | None
     ) -> tuple[Tensor, Tensor]:
-        forward = self._forward(embeddings, labels, working_dtype(embeddings))
+        return checked(self._name(), labelled_rows, self._value, self._both, embeddings, labels)
+
+    def _name(self) -> Name:
+        f = self.__dict__.get("f")  # the set function of a measure or of SIMLoss
+        return type(self).__name__, None if f is None else type(f)
+
+    def _value(self, embeddings: Tensor, labels: Labels | None) -> Tensor:
+        forward = partial(self._forward, labels, embeddings.dtype)
+        return retry_in_float64(partial(differentiable, forward), embeddings)
+
+    def _both(self, embeddings: Tensor, labels: Labels | None) -> tuple[Tensor, Tensor]:
+        forward: Forward = partial(self._forward, labels, working_dtype(embeddings))
         grad: Any = None
 
         def compute(z: Tensor) -> Tensor:
@@ -74,14 +86,14 @@ class Objective(Configured, ABC):
         return value, grad if grad.dtype == value.dtype else grad.to(value)
 
     def _forward(
-        self, embeddings: Tensor, labels: Labels | None, grad_dtype: torch.dtype
-    ) -> Forward:
+        self, labels: Labels | None, grad_dtype: torch.dtype, wants_grad: bool, z: Tensor
+    ) -> Any:
         # A subclass may have changed the formula, so a recipe is not inherited.
         recipe = self.recipe() if "recipe" in vars(type(self)) else None
-        whole = recipe and backend_for(embeddings).whole_loss(embeddings, recipe)
+        whole = recipe and backend_for(z).whole_loss(z, recipe)
         if whole:
-            return partial(whole, device_labels(embeddings, labels), grad_dtype)
-        return partial(_scalar, self, *_grouped(embeddings, labels))
+            return whole(device_labels(z, labels), grad_dtype, wants_grad, z)
+        return _scalar(self, *_grouped(z, labels), wants_grad, z)
 
 
 def _grouped(embeddings: Tensor, labels: Labels | None) -> tuple[Integers, Groups]:
@@ -129,10 +141,21 @@ def through_autograd(batch: Batch, total: Callable[[Batch], Tensor]) -> Tensor:
 
 @outside_graph
 def on_batch(
-    compute: Callable[[Batch], Tensor], embeddings: Tensor, labels: Labels | None, unit_length: bool
+    name: Name,
+    compute: Callable[[Batch], Tensor],
+    embeddings: Tensor,
+    labels: Labels | None,
+    unit_length: bool,
 ) -> Tensor:
     """compute(batch), written with differentiable ops."""
-    order, groups = _grouped(checks.embeddings(embeddings), labels)
+    call = partial(_on_batch, compute, unit_length)
+    return checked(name, labelled_rows, call, call, checks.embeddings(embeddings), labels)
+
+
+def _on_batch(
+    compute: Callable[[Batch], Tensor], unit_length: bool, embeddings: Tensor, labels: Labels | None
+) -> Tensor:
+    order, groups = _grouped(embeddings, labels)
 
     def run(z: Tensor) -> Tensor:
         gather = _Gather(order, unit_length)
@@ -145,6 +168,7 @@ def on_batch(
 
 @outside_graph
 def in_one_node(
+    name: str,
     step: Callable[[Groups], Forward],
     embeddings: Tensor,
     labels: Labels | None,
@@ -157,7 +181,18 @@ def in_one_node(
     With `per_row`, the step gives [K, n]. That becomes [N, K] in the embeddings' order, one view
     after another.
     """
-    shape = checks.embeddings(embeddings).shape
+    call = partial(_in_one_node, step, unit_length, per_row)
+    return checked((name, None), labelled_rows, call, call, checks.embeddings(embeddings), labels)
+
+
+def _in_one_node(
+    step: Callable[[Groups], Forward],
+    unit_length: bool,
+    per_row: bool,
+    embeddings: Tensor,
+    labels: Labels | None,
+) -> Tensor:
+    shape = embeddings.shape
     order, groups = _grouped(embeddings, labels)
     gather = _Gather(order, unit_length)
 

@@ -7,6 +7,8 @@ import torch
 import triton
 from torch import Tensor
 
+from simkernels.backends.precision import allows_tf32 as allows_tf32
+
 INTERPRETED: bool = triton.knobs.runtime.interpret
 
 
@@ -55,11 +57,6 @@ def precision_for(rows: Tensor, allow_tf32: bool) -> str:
     if rows.dtype == torch.float64 or describe(rows.device).capability < 80:
         return "ieee"
     return "tf32" if allow_tf32 and allows_tf32() else "tf32x3"
-
-
-def allows_tf32() -> bool:
-    # This follows set_float32_matmul_precision, whose getter raises once the newer API is used.
-    return bool(torch.backends.cuda.matmul.fp32_precision == "tf32")
 
 
 def tiles_for(precision: str) -> Tiles:

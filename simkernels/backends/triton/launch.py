@@ -12,6 +12,7 @@ import triton.language as tl
 from numpy.typing import NDArray
 from torch import Tensor
 
+from simkernels.backends.failures import LaunchError, is_out_of_memory
 from simkernels.batch import refuse_capture
 
 _ALIGNMENT = 16
@@ -40,6 +41,7 @@ class Kernel:
         self._constants += ["num_warps", "num_stages", "maxnreg"]
         self._pointers = [name for name, kind in kinds.items() if kind in (tl.tensor, tl.tuple)]
         self._compiled: dict[tuple[Any, ...], Any] = {}
+        self._failures: dict[tuple[Any, ...], str] = {}
 
     def launch(self, programs: int, like: Tensor, /, **arguments: Any) -> None:
         """Runs on the device of `like`, in that device's current stream.
@@ -58,20 +60,34 @@ class Kernel:
                 self._directly(programs, index, arguments)
 
     def _through_triton(self, programs: int, arguments: dict[str, Any]) -> Any:
-        # Products are not fused into sums, or a value would round differently in a kernel and in
-        # its gradient twin.
-        return self._jit.run(grid=(programs,), warmup=False, enable_fp_fusion=False, **arguments)
+        try:
+            # Products are not fused into sums, or a value would round differently in a kernel and
+            # in its gradient twin.
+            return self._jit.run(
+                grid=(programs,), warmup=False, enable_fp_fusion=False, **arguments
+            )
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            cause = f"{type(error).__name__}: {str(error).strip()[-500:]}"
+            raise LaunchError(f"a kernel could not be compiled or started ({cause})") from error
 
     def _directly(self, programs: int, index: int, arguments: dict[str, Any]) -> None:
         """Triton takes longer to find a compiled kernel than a small batch takes to run."""
         pointers = [_pointer_type(arguments[name]) for name in self._pointers]
         key = (index, *map(arguments.get, self._constants), *pointers)
         compiled = self._compiled.get(key)
-        if compiled is None:
-            self._compiled[key] = self._through_triton(programs, arguments)
-        else:
+        if compiled is not None:
             stream = torch._C._cuda_getCurrentRawStream(index)
             compiled[programs, 1, 1](*self._in_order(arguments), stream=stream)
+        elif key in self._failures:  # to fail again could take Triton many seconds
+            raise LaunchError(self._failures[key])
+        else:
+            try:
+                self._compiled[key] = self._through_triton(programs, arguments)
+            except LaunchError as error:
+                self._failures[key] = str(error)
+                raise
 
 
 def _pointer_type(argument: Tensor | tuple[Tensor, ...] | None) -> Any:
