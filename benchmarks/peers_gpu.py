@@ -35,8 +35,8 @@ def _through_normalize(z: Tensor, u: Tensor, grad: Tensor) -> Tensor:
 
 def _pull(recipe: LogMean, sizes: Tensor, sums: Tensor) -> tuple[Tensor, Tensor]:
     """The variance term, and the slope of each class's rows along the sum of that class."""
-    shares = sizes**recipe.pull_power
-    shares = recipe.pull * shares / shares.sum()
+    shares = sizes ** (1 + recipe.row_power)
+    shares = recipe.pull * shares / shares.sum() * sizes / (sizes - 1).clamp_min(1)
     return (shares * (1 - sums.square().sum(1) / sizes**2)).sum(), -2 * shares / sizes**2
 
 

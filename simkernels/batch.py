@@ -104,8 +104,8 @@ def refuse_capture(tensor: Tensor) -> None:
     if is_capturing(tensor):
         raise RuntimeError(
             "This call of simkernels plans its work on the host, which a CUDA graph cannot record. "
-            "Call it outside the capture. GraphCutLoss, FacilityLocationLoss and SupConLoss can be "
-            "captured with their default settings, with integer labels on the GPU."
+            "Call it outside the capture. The four training losses can be captured with their "
+            "default settings, on one set of rows with integer labels on the GPU."
         )
 
 

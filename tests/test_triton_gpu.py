@@ -18,7 +18,8 @@ from simkernels.batch import Groups
 pytestmark = pytest.mark.usefixtures("triton_backend")
 
 FUNCTIONS = [sk.GraphCut(RBF, lam=0.6), sk.FacilityLocation(RBF), sk.LogDet(RBF, jitter=0.5)]
-MAIN = [*DEFAULT_LOSSES, *map(calls.total_information, FUNCTIONS)]
+WHOLE = [*DEFAULT_LOSSES, calls.supcon()]
+MAIN = [*WHOLE, *map(calls.total_information, FUNCTIONS)]
 PAST_32_BITS = 46_400  # its square is above 2^31
 
 
@@ -40,7 +41,7 @@ def test_training_sizes_match_the_reference_in_float64(call, n, width, classes):
     with sk.use_backend("reference"):
         want = value_and_gradient(call.run, z.double(), labels)
     # A value may cancel. Its terms are of size 1 in a loss, and 1 for each row in a measure.
-    size = max(1 if call in DEFAULT_LOSSES else n, want[0].abs().item())
+    size = max(1 if call in WHOLE else n, want[0].abs().item())
     # Among so many maxima some are tied in float32, so only float64 has one right gradient.
     for rows, tolerances in ((z, (1e-5, 1e-4)), (z.double(), (1e-10, 1e-10))):
         value, gradient = value_and_gradient(call.run, rows, labels)
@@ -53,14 +54,67 @@ def test_training_sizes_match_the_reference_in_float64(call, n, width, classes):
 @each(MAIN)
 def test_a_call_waits_for_the_gpu_only_to_read_labels_and_failures(call):
     z, labels = draw(call, (70, 3, 150, 33), 64, device="cuda")
-    host_labels, factors = labels.cpu(), "LogDet" in call.name
+    host_labels, factors = labels.cpu(), "-LogDet" in call.name
 
     def step(labels):
         call.run(z.detach().requires_grad_(), labels).backward()
 
     step(labels)
     assert count_syncs(lambda: step(host_labels)) <= factors
-    assert count_syncs(lambda: step(labels)) <= factors + 1
+    assert count_syncs(lambda: step(labels)) <= factors + (call not in WHOLE)
+
+
+@pytest.mark.usefixtures("any_order")
+@pytest.mark.parametrize(("n", "width"), [(300, 128), (9000, 384)])
+@each(WHOLE)
+def test_a_captured_graph_gives_the_loss_of_new_rows_and_labels(call, n, width):
+    z, labels = randn(n, width).bfloat16().cuda().requires_grad_(), torch.arange(n).cuda() % 7
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.autograd.grad(call.run(z, labels), z)
+    torch.cuda.synchronize()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        value = call.run(z, labels)
+        (gradient,) = torch.autograd.grad(value, z)
+    z.detach().copy_(randn(n, width, seed=1))
+    labels.copy_(torch.arange(n) ** 2 % 101 - 100)
+    graph.replay()
+    with sk.use_backend("reference"):
+        exact = z.detach().double().requires_grad_()
+        want = call.run(exact, labels)
+    assert_close(value, want, 1e-5, 10)
+    assert_close(gradient, torch.autograd.grad(want, exact)[0], 2**-8, what="gradient")
+
+
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
+@pytest.mark.parametrize("call", [MAIN[-1], calls.supcon()], ids=str)
+def test_a_graph_that_would_replay_old_labels_is_refused(call):
+    z, labels = draw(call, device="cuda")
+    labels = labels.cpu()
+    call.run(z, labels)
+    with pytest.raises(RuntimeError, match="CUDA graph"), torch.cuda.graph(torch.cuda.CUDAGraph()):
+        call.run(z, labels)
+
+
+@pytest.mark.usefixtures("either_order")
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    ("n", "width", "classes"), [(4099, 128, 100), (9001, 768, 3), (40_000, 256, 20_000)]
+)
+@each([call for call in WHOLE if not call.takes_max])
+def test_half_precision_at_training_sizes_is_within_twice_its_rounding(
+    call, n, width, classes, dtype
+):
+    labels = torch.arange(n).cuda() % classes
+    z = (randn(n, width).cuda() + randn(classes, width, seed=1).cuda()[labels]).to(dtype)
+
+    def scaled(z, labels):
+        return 2**12 * call.run(z, labels)
+
+    with sk.use_backend("reference"):
+        want = value_and_gradient(scaled, z.double(), labels)
+    value, gradient = value_and_gradient(scaled, z, labels)
+    assert_close(value, want[0], 1e-5)
+    assert_close(gradient, want[1], 2, (want[1].to(dtype) - want[1]).norm().item(), "gradient")
 
 
 @each(MAIN)

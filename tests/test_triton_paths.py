@@ -18,7 +18,7 @@ GRAPH_CUT = calls.total_information(sk.GraphCut(RBF, lam=0.6))
 MAXIMA = [
     *(calls.total_information(sk.FacilityLocation(s)) for s in (DOT, RBF)),
     calls.class_max(SHIFTED),
-    calls.default_loss(sk.FacilityLocationLoss()),
+    calls.default_loss(sk.FacilityLocationLoss(normalize=False)),
 ]
 
 

@@ -20,7 +20,14 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from simkernels.backends import triton as backend
-from simkernels.backends.contract import Contrast, Factoring, LogMean, PairWeights, Reduction
+from simkernels.backends.contract import (
+    Contrast,
+    Factoring,
+    LogMean,
+    PairWeights,
+    Reduction,
+    Volume,
+)
 from simkernels.backends.triton import device
 from simkernels.batch import Batch, Groups
 from simkernels.similarity import Kind, Phi, rbf
@@ -103,8 +110,8 @@ def call_everything(dtype: torch.dtype, sizes: list[int], width: int, phi: Phi) 
 def call_losses(dtype: torch.dtype, samples: int, width: int, decay: float) -> None:
     """Each whole loss, with its gradient and without."""
     z, labels = torch.ones(samples, width, dtype=dtype), torch.arange(samples)
-    means = [LogMean(r, decay, 1.0, -0.5, -0.5, 1.0, 0.5) for r in (Reduction.SUM, Reduction.MAX)]
-    for recipe in (*means, Contrast(decay)):
+    means = [LogMean(r, decay, 1.0, -0.5, -0.5, 1.0) for r in (Reduction.SUM, Reduction.MAX)]
+    for recipe in (*means, Contrast(decay), Volume(8.0, -1.0, -0.5, 1.0)):
         if whole := backend.whole_loss(z, recipe):
             whole(labels, dtype, False, z)
             value, pullback, saved = whole(labels, dtype, True, z)

@@ -54,7 +54,8 @@ class LogMean(NamedTuple):
 
     The rows have unit length, and both means are weighted by powers of class sizes n. The first is
     over each row i and each row j of another class (SUM) or the nearest j of each other class
-    (MAX), with weights n_i^row_power * n_j^column_power. With one class that term is 0.
+    (MAX), with weights n_i^row_power * n_j^column_power. With one class that term is 0. The second
+    is over the classes' sample variances, with weights n^(1 + row_power).
     """
 
     reduction: Reduction
@@ -63,7 +64,18 @@ class LogMean(NamedTuple):
     row_power: float  # neither power is above 0, and for SUM they are equal
     column_power: float
     pull: float
-    pull_power: float
+
+
+class Volume(NamedTuple):
+    """weight * logdet(I + gain * the weighted mean of u u^T over unit rows), plus `LogMean`'s pull.
+
+    A row's weight is n^row_power.
+    """
+
+    gain: float
+    weight: float
+    row_power: float
+    pull: float
 
 
 class Contrast(NamedTuple):
@@ -73,7 +85,7 @@ class Contrast(NamedTuple):
 
 
 #: A whole loss, for a backend that can take it with the labels on its device.
-Recipe: TypeAlias = LogMean | Contrast
+Recipe: TypeAlias = LogMean | Volume | Contrast
 
 
 class WholeLoss(Protocol):

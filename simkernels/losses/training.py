@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from simkernels import checks
-from simkernels.backends.contract import PairWeights, Reduction
+from simkernels.backends.contract import LogMean, PairWeights, Reduction, Volume
 from simkernels.batch import Batch, Floats, Scalar, upload
 from simkernels.losses.base import Loss
 from simkernels.ops.log_mean import log_mean_between_classes
@@ -55,6 +55,12 @@ class _TrainingLoss(Loss):
     def measure(self, batch: Batch, sizes: Floats, weights: Floats) -> Scalar:
         """The first term, from each class's n_c and w_i. The w_i of all rows sum to 1."""
 
+    def _log_mean(self, reduction: Reduction, tau: float, column_power: float) -> LogMean | None:
+        if not self.normalize:
+            return None
+        pull = self._pull * self.variance_weight
+        return LogMean(reduction, rbf(tau).decay, self._scale, -self.balance, column_power, pull)
+
     def evaluate(self, batch: Batch) -> Scalar:
         sizes = batch.groups.counts.astype(np.float64)
         weights = sizes**-self.balance
@@ -88,6 +94,9 @@ class GraphCutLoss(_TrainingLoss):
         super().__init__(variance_weight, normalize, balance)
         self.tau = tau
 
+    def recipe(self) -> LogMean | None:
+        return self._log_mean(Reduction.SUM, self.tau, -self.balance)
+
     def measure(self, batch: Batch, sizes: Floats, weights: Floats) -> Scalar:
         if len(sizes) == 1:
             return 0.0
@@ -118,6 +127,9 @@ class FacilityLocationLoss(_TrainingLoss):
     ) -> None:
         super().__init__(variance_weight, normalize, balance)
         self.tau = tau
+
+    def recipe(self) -> LogMean | None:
+        return self._log_mean(Reduction.MAX, self.tau, 0.0)
 
     def measure(self, batch: Batch, sizes: Floats, weights: Floats) -> Scalar:
         if len(sizes) == 1:
@@ -150,6 +162,12 @@ class LogDetLoss(_TrainingLoss):
         super().__init__(variance_weight, normalize, balance)
         self.jitter = jitter
         self.lam = lam
+
+    def recipe(self) -> Volume | None:
+        if self.lam or not self.normalize:
+            return None
+        pull = self._pull * self.variance_weight
+        return Volume(8 / self.jitter, -self._scale, -self.balance, pull)
 
     def measure(self, batch: Batch, sizes: Floats, weights: Floats) -> Scalar:
         phi, roots = Phi(Kind.DOT), np.sqrt(8 / self.jitter * weights)

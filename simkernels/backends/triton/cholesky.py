@@ -16,7 +16,7 @@ def largest_in_registers(like: Tensor) -> int:
 
 
 @triton.jit
-def _invert(
+def invert_in_registers(
     matrix: tl.tensor, side: tl.tensor, min_pivot: tl.tensor, TILE: tl.constexpr
 ) -> tl.tensor:
     """Gauss-Jordan elimination in place. Its pivots are the squares of Cholesky's diagonal."""
@@ -54,11 +54,11 @@ def _factor(
     # The tile is chosen here and not on the host, so that new class sizes compile nothing.
     if size <= LARGEST:
         if size <= LARGEST // 4:
-            logdet = _invert(matrix, sizes + c, share, LARGEST // 4)
+            logdet = invert_in_registers(matrix, sizes + c, share, LARGEST // 4)
         elif size <= LARGEST // 2:
-            logdet = _invert(matrix, sizes + c, share, LARGEST // 2)
+            logdet = invert_in_registers(matrix, sizes + c, share, LARGEST // 2)
         else:
-            logdet = _invert(matrix, sizes + c, share, LARGEST)
+            logdet = invert_in_registers(matrix, sizes + c, share, LARGEST)
         tl.store(logdets + c, logdet)
 
 

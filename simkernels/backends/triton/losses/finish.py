@@ -12,8 +12,8 @@ from simkernels.backends.triton.losses.logits import shift_for
 
 _LOG_2 = tl.constexpr(math.log(2))
 _STEP = tl.constexpr(512)
-#: The sums over classes that each program of `finish_log_mean` leaves: see there.
-TALLIES = tl.constexpr(5)
+#: The sums over classes that each program of `finish_classes` leaves: see there.
+TALLIES = tl.constexpr(4)
 
 
 @triton.jit
@@ -43,9 +43,9 @@ def finish_contrast(
 
 
 @triton.jit
-def pull_weights(first: tl.tensor, end: tl.tensor, power: tl.tensor) -> tl.tensor:
+def pull_weights(first: tl.tensor, end: tl.tensor, row_power: tl.tensor) -> tl.tensor:
     """The weight of each row's squared distance from the mean of its class."""
-    return tl.exp2((power - 1) * layout.log_size(first, end))
+    return tl.exp2((1 + row_power) * layout.log_size(first, end)) / tl.maximum(end - first - 1, 1)
 
 
 @triton.jit
@@ -58,12 +58,12 @@ def _total(parts: tl.tensor, count: tl.tensor) -> tl.tensor:
 
 
 @Kernel
-def finish_log_mean(
+def finish_classes(
     packed: tl.tensor,
     places: tl.tensor,
     notes: tl.tensor,
     bounds: tl.tensor,
-    sums: tl.tensor,  # [sum_count], from the walks
+    sums: tl.tensor,  # [sum_count], from the walks; or None for the variances alone
     tallies: tl.tensor,  # [TALLIES, programs], float64
     means: tl.tensor,  # [padded, stride]: each class's mean goes to its first row; or None
     value: tl.tensor,
@@ -74,10 +74,9 @@ def finish_log_mean(
     chunks: tl.int32,
     weight: tl.float32,
     slope: tl.float32,  # of the pairs' gradient, before it is divided by their sum
-    row_power: tl.float32,  # the power of its size that weighs a whole class as rows
-    column_power: tl.float32,  # and as columns
+    row_power: tl.float32,
+    column_power: tl.float32,  # the power of its size that weighs a whole class as columns
     pull: tl.float32,
-    pull_power: tl.float32,
     SPLIT: tl.constexpr,
     ROWS: tl.constexpr,
     CHUNK: tl.constexpr,
@@ -107,32 +106,34 @@ def finish_log_mean(
     if means is not None:
         tl.store(means + i.to(tl.int64)[:, None] * stride + k[None, :], class_means, leads[:, None])
 
-    pulls = tl.where(kept, pull_weights(first, end, pull_power), 0.0)
+    pulls = tl.where(kept, pull_weights(first, end, row_power), 0.0)
     squares = tl.sum(rows * rows - tl.where(leads[:, None], class_sums * class_means, 0.0), 1)
     # One class may have nearly all the weight, so these are in float64.
     counted = leads & (tl.program_id(0) % chunks == 0)
     log_sizes = layout.log_size(first, end)
-    as_rows = tl.where(counted, tl.exp2(row_power * log_sizes), 0.0).to(tl.float64)
+    as_rows = tl.where(counted, tl.exp2((1 + row_power) * log_sizes), 0.0).to(tl.float64)
     as_columns = tl.where(counted, tl.exp2(column_power * log_sizes), 0.0).to(tl.float64)
     programs, own = tl.num_programs(0), tallies + tl.program_id(0)
     tl.store(own, tl.sum(pulls * squares, 0))
-    tl.store(own + programs, tl.sum(tl.where(counted, pulls * sizes, 0.0), 0))
-    tl.store(own + 2 * programs, tl.sum(as_rows, 0))
-    tl.store(own + 3 * programs, tl.sum(as_columns, 0))
-    tl.store(own + 4 * programs, tl.sum(as_rows * as_columns, 0))
+    tl.store(own + programs, tl.sum(as_rows, 0))
+    tl.store(own + 2 * programs, tl.sum(as_columns, 0))
+    tl.store(own + 3 * programs, tl.sum(as_rows * as_columns, 0))
 
     if layout.is_last_to_finish(places, padded):
-        scatter, pull_total = _total(tallies, programs), _total(tallies + programs, programs)
-        pairs = _total(tallies + 2 * programs, programs) * _total(tallies + 3 * programs, programs)
-        pairs -= _total(tallies + 4 * programs, programs)
-        total = _total(sums, sum_count)
-        logarithm = tl.log(total / pairs) - shift_for(bounds, bound_count) * _LOG_2
-        pull_share = tl.where(pull_total > 0, pull / pull_total, 0.0)
-        # With one class there are no pairs. A row that is not finite has made `scatter` NaN.
-        result = tl.where(pairs > 0, weight * logarithm, 0.0)
-        result += pull_share * tl.where(scatter < 0, 0.0, scatter)
+        scatter, weight_sum = _total(tallies, programs), _total(tallies + programs, programs)
+        pull_share = tl.where(weight_sum > 0, pull / weight_sum, 0.0)
+        # A row that is not finite has made `scatter` NaN.
+        result, pair_factor = pull_share * tl.where(scatter < 0, 0.0, scatter), slope + 0 * scatter
+        if sums is not None:
+            pairs = weight_sum * _total(tallies + 2 * programs, programs)
+            pairs -= _total(tallies + 3 * programs, programs)
+            total = _total(sums, sum_count)
+            logarithm = tl.log(total / pairs) - shift_for(bounds, bound_count) * _LOG_2
+            # With one class there are no pairs.
+            result += tl.where(pairs > 0, weight * logarithm, 0.0)
+            pair_factor *= tl.where(pairs > 0, 1 / total, 0.0)
         tl.store(value, result.to(tl.float32))
-        factors = row_of(notes, layout.NOTE_ROWS, padded)
-        pair_factor = tl.where(pairs > 0, slope / total, 0.0) + 0 * scatter
-        tl.store(factors + layout.PAIR_FACTOR, pair_factor.to(tl.float32))
-        tl.store(factors + layout.PULL_FACTOR, (2 * pull_share).to(tl.float32))
+        scalars = row_of(notes, layout.NOTE_ROWS, padded)
+        tl.store(scalars + layout.PAIR_FACTOR, pair_factor.to(tl.float32))
+        tl.store(scalars + layout.PULL_FACTOR, (2 * pull_share).to(tl.float32))
+        tl.store(scalars + layout.WEIGHT_SUM, weight_sum.to(tl.float32))

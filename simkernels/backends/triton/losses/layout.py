@@ -35,10 +35,12 @@ BIAS = tl.constexpr(1)  # what the row adds to the base-2 logit of each of its p
 INVERSE_LENGTH = tl.constexpr(2)  # of the row as it came; 0 for a zero row
 SHARE = tl.constexpr(3)  # for a contrast: the sum of its exponentials, and then the inverse
 POSITIVES = tl.constexpr(4)  # for a contrast: the sum of its logits within its class
-NOTE_ROWS = tl.constexpr(5)
+FACTOR = tl.constexpr(5)  # of the row's weighted sum in its gradient
+NOTE_ROWS = tl.constexpr(6)
 # These follow them.
 PAIR_FACTOR = tl.constexpr(0)  # of the pairs' gradient; NaN if a row is not finite
 PULL_FACTOR = tl.constexpr(1)  # of the variances' gradient
+WEIGHT_SUM = tl.constexpr(2)  # over the rows
 CENTRE = tl.constexpr(16)  # [depth]
 
 

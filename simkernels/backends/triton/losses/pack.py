@@ -175,6 +175,7 @@ def pack(
     tl.store(row_of(notes, layout.SCALE, padded) + i, tl.where(finite, scale, float("nan")))
     tl.store(row_of(notes, layout.BIAS, padded) + i, tl.where(kept, bias, float("-inf")))
     tl.store(row_of(notes, layout.INVERSE_LENGTH, padded) + i, inverse.to(tl.float32))
+    tl.store(row_of(notes, layout.FACTOR, padded) + i, 1 / (scale * layout.ROW_UNIT))
     tl.store(row_of(notes, layout.SHARE, padded) + i, 0.0)
     tl.store(row_of(notes, layout.POSITIVES, padded) + i, 0.0)
     if bounds is not None:

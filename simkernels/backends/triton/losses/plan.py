@@ -45,19 +45,16 @@ class Plan(NamedTuple):
     nearest: Tiles
     processors: int
 
-    def walk(self, tiles: Tiles, rows: range, columns: int, most_splits: int = 2**30) -> Launch:
+    def walk(self, tiles: Tiles, rows: range, columns: int, may_share: bool = True) -> Launch:
         """Enough programs to fill the GPU, each with a block of `rows` and a share of `columns`."""
         blocks, steps = len(rows) // tiles.rows, columns // tiles.columns
         slots = self.processors * tiles.at_once
-        splits = min(most_splits, device.split_count(blocks, steps, slots))
+        splits = device.split_count(blocks, steps, slots) if may_share else 1
         arguments = {
-            "padded": self.padded,
-            "stride": self.stride,
             "row_begin": rows.start,
             "row_end": rows.stop,
             "splits": splits,
             "RESIDENT": self.resident,
-            "SPLIT": self.split,
             "ROWS": tiles.rows,
             "COLUMNS": tiles.columns,
             "DEPTH": tiles.depth,

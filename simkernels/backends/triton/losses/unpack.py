@@ -46,7 +46,7 @@ def unpack(
     width: tl.int32,
     padded: tl.int32,
     stride: tl.int32,
-    pull_power: tl.float32,
+    row_power: tl.float32,
     SPLIT: tl.constexpr,
     ALIGNMENT: tl.constexpr,  # a divisor of the width
     ROWS: tl.constexpr,
@@ -57,16 +57,16 @@ def unpack(
     first, end = layout.class_of(places, padded, i)
     scalars = row_of(notes, layout.NOTE_ROWS, padded)
     pair_factor = tl.load(scalars + layout.PAIR_FACTOR)
-    scales = tl.load(row_of(notes, layout.SCALE, padded) + i)
-    own_factors, pulls = scales, scales
+    pair_factors = pair_factor * tl.load(row_of(notes, layout.FACTOR, padded) + i)
+    own_factors, pulls = pair_factors, pair_factors  # placeholders
     # Without a centre, the part along the row itself goes with the normalisation.
     if SPLIT:
         sums = grad + i.to(tl.int64) * stride + (stride - layout.EXTRA_COLUMNS)
         own_factors = pair_factor * tl.load(sums)
     if means is not None:
-        pulls = tl.load(scalars + layout.PULL_FACTOR) * pull_weights(first, end, pull_power)
+        pulls = tl.load(scalars + layout.PULL_FACTOR) * pull_weights(first, end, row_power)
     arrays = packed, notes, grad, padded, stride
-    factors = pair_factor / (scales * layout.ROW_UNIT), own_factors, pulls, first
+    factors = pair_factors, own_factors, pulls, first
 
     along = tl.zeros([ROWS, CHUNK], tl.float32)
     for at in range(0, width, CHUNK):
