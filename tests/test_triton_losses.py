@@ -5,7 +5,13 @@ from collections import Counter
 import calls
 import pytest
 import torch
-from accuracy import Expected, assert_close, assert_matches_formula, value_and_gradient
+from accuracy import (
+    GRADIENT_TOLERANCE,
+    Expected,
+    assert_close,
+    assert_matches_formula,
+    value_and_gradient,
+)
 from batches import draw, randn
 from calls import each
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -151,6 +157,30 @@ def test_tf32_gives_the_loss_of_rows_with_its_digits(triton_backend, call):
 def test_a_volume_is_taken_on_the_smaller_side_at_any_size(triton_backend, sizes, width):
     call = calls.default_loss(sk.LogDetLoss(jitter=0.1, balance=1.0))
     assert_matches_formula(call, *draw(call, sizes, width, device=triton_backend.device))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+@pytest.mark.parametrize("is_wide", [False, True], ids=["narrow", "wide"])
+@pytest.mark.parametrize(("pairs", "negatives", "mirrored"), [(1, 3, 0), (35, 0, 1), (33, 40, 1)])
+def test_a_matching_is_cross_entropy_over_keys_and_negatives(
+    triton_backend, either_order, pairs, negatives, mirrored, is_wide, dtype
+):
+    from simkernels.backends import triton
+    from simkernels.backends.contract import Matching
+
+    width = wide(triton_backend) if is_wide else 9
+    z = randn(2 * pairs + negatives, width).to(triton_backend.device, dtype)
+    exact = z.double().requires_grad_()
+    unit, own = torch.nn.functional.normalize(exact), torch.arange(pairs, device=z.device)
+    logits = 20 * unit[:pairs] @ unit[pairs:].T
+    directions = [logits, logits[:, :pairs].T][: 1 + mirrored]
+    want = torch.stack([torch.nn.functional.cross_entropy(each, own) for each in directions]).mean()
+
+    whole = triton.whole_loss(z, Matching(20.0, pairs, bool(mirrored)))
+    value, pullback, saved = whole(None, dtype, True, z)
+    assert_close(value, want, 1e-5, 20)
+    (gradient,) = pullback(torch.ones_like(value), *saved)
+    assert_close(gradient, torch.autograd.grad(want, exact)[0], GRADIENT_TOLERANCE[dtype])
 
 
 class Ops(TorchDispatchMode):

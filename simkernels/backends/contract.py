@@ -84,8 +84,16 @@ class Contrast(NamedTuple):
     gain: float
 
 
+class Matching(NamedTuple):
+    """InfoNCE on `gain` times the cosine. The rows are queries, their keys, and then negatives."""
+
+    gain: float
+    pairs: int
+    mirrored: bool  # whether each key is also matched against the queries
+
+
 #: A whole loss, for a backend that can take it with the labels on its device.
-Recipe: TypeAlias = LogMean | Volume | Contrast
+Recipe: TypeAlias = LogMean | Volume | Contrast | Matching
 
 
 class WholeLoss(Protocol):

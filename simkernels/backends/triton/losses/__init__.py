@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from simkernels.backends import reference
-from simkernels.backends.contract import Contrast, LogMean, Recipe, Reduction, Volume, WholeLoss
+from simkernels.backends.contract import LogMean, Matching, Recipe, Reduction, Volume, WholeLoss
 from simkernels.backends.precision import for_full_products
 from simkernels.backends.triton import device
 from simkernels.backends.triton.cholesky import largest_in_registers
@@ -39,7 +39,7 @@ def _gain(recipe: Recipe) -> float:
     """What a cosine is multiplied by, in a base-2 logit or in a Gram matrix."""
     if isinstance(recipe, LogMean):
         return _LOG2_E * 2 * recipe.decay
-    return _LOG2_E * recipe.gain if isinstance(recipe, Contrast) else recipe.gain
+    return recipe.gain if isinstance(recipe, Volume) else _LOG2_E * recipe.gain
 
 
 def whole_loss(z: Tensor, recipe: Recipe) -> WholeLoss | None:
@@ -61,21 +61,22 @@ def whole_loss(z: Tensor, recipe: Recipe) -> WholeLoss | None:
 def _forward(
     recipe: Recipe, labels: Tensor | None, grad_dtype: torch.dtype, wants_grad: bool, z: Tensor
 ) -> tuple[Tensor, Callable[..., tuple[Tensor]], tuple[Tensor | None, ...]]:
-    rows = PackedRows(z, wants_grad)
-    if isinstance(recipe, Contrast):
-        _contrast(rows, labels, _gain(recipe))
-    elif isinstance(recipe, LogMean):
+    rows = PackedRows(z, wants_grad, recipe.pairs if isinstance(recipe, Matching) else 0)
+    if isinstance(recipe, LogMean):
         _log_mean(rows, labels, recipe)
-    else:
+    elif isinstance(recipe, Volume):
         _volume(rows, labels, recipe)
+    else:
+        one_way = isinstance(recipe, Matching) and not recipe.mirrored
+        _contrast(rows, labels, _gain(recipe), rows.plan.border if one_way else rows.plan.padded)
     return rows.value, *rows.pullback(grad_dtype)
 
 
-def _contrast(rows: PackedRows, labels: Tensor | None, gain: float) -> None:
+def _contrast(rows: PackedRows, labels: Tensor | None, gain: float, anchor_end: int) -> None:
     # A zero row is at a distance of 1 from a unit row, but its cosine is 0 and not 1/2.
     rows.pack(labels, gain, zero_row_bias=-0.5 * gain)
     # Neither the sum of a row's exponentials nor its inverse may overflow.
-    Walks(rows, gain).contrast(shift=max(0.0, 2 * gain - 110))
+    Walks(rows, gain, max(0.0, 2 * gain - 110), anchor_end).contrast()
 
 
 def _log_mean(rows: PackedRows, labels: Tensor | None, recipe: LogMean) -> None:

@@ -18,7 +18,12 @@ TALLIES = tl.constexpr(4)
 
 @triton.jit
 def finish_contrast(
-    places: tl.tensor, notes: tl.tensor, value: tl.tensor, padded: tl.tensor, gain: tl.tensor
+    places: tl.tensor,
+    notes: tl.tensor,
+    value: tl.tensor,
+    padded: tl.tensor,
+    gain: tl.tensor,
+    anchor_end: tl.tensor,
 ) -> None:
     """Also turns each row's SHARE from the sum of its exponentials into their weight."""
     terms, anchors = tl.zeros([_STEP], tl.float32), tl.zeros([_STEP], tl.int32)
@@ -26,11 +31,12 @@ def finish_contrast(
         index = start + tl.arange(0, _STEP)
         i, real = tl.minimum(index, padded - 1), index < padded
         first, end = layout.class_of(places, padded, i)
-        is_anchor = real & layout.is_kept(notes, padded, i) & (end - first > 1)
+        partners = layout.partners(first, end, i)
+        is_anchor = (index < anchor_end) & layout.is_kept(notes, padded, i) & (partners > 0)
         shares = row_of(notes, layout.SHARE, padded) + i
         sums = tl.load(shares, cache_modifier=".cg")
         positives = tl.load(row_of(notes, layout.POSITIVES, padded) + i, cache_modifier=".cg")
-        terms += tl.where(is_anchor, tl.log2(sums) - positives / (end - first - 1), 0.0)
+        terms += tl.where(is_anchor, tl.log2(sums) - positives / partners, 0.0)
         terms += 0 * tl.load(row_of(notes, layout.SCALE, padded) + i)  # NaN for a bad row
         anchors += is_anchor.to(tl.int32)
         tl.debug_barrier()
@@ -119,7 +125,7 @@ def finish_classes(
     tl.store(own + 2 * programs, tl.sum(as_columns, 0))
     tl.store(own + 3 * programs, tl.sum(as_rows * as_columns, 0))
 
-    if layout.is_last_to_finish(places, padded):
+    if layout.is_last_to_finish(places, padded, programs):
         scatter, weight_sum = _total(tallies, programs), _total(tallies + programs, programs)
         pull_share = tl.where(weight_sum > 0, pull / weight_sum, 0.0)
         # A row that is not finite has made `scatter` NaN.

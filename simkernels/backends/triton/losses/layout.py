@@ -10,6 +10,9 @@ A unit row is `centre + scale * packed / ROW_UNIT`, where `packed` is float16:
 
 Arrays have `padded` rows, a multiple of every tile's side, so that no load needs a mask. A row
 that is padding or dropped has a bias of -inf, and so a weight of 0 in every pair.
+
+For a matching, the queries come first and the other rows start at a tile's border. The class of a
+query is its key alone, that of a key is its query, and that of a negative is empty.
 """
 
 import triton
@@ -24,7 +27,7 @@ LOW_UNIT = tl.constexpr(2.0**11)
 EXTRA_COLUMNS = tl.constexpr(16)
 
 # The rows of `places`, which is int32. A count of finished programs follows them.
-SOURCE = tl.constexpr(0)  # the row's number in the input
+SOURCE = tl.constexpr(0)  # the row's number in the input; -1 for padding
 FIRST = tl.constexpr(1)  # the first row of its class
 END = tl.constexpr(2)  # the row after the last of its class
 PLACE_ROWS = tl.constexpr(3)
@@ -62,8 +65,14 @@ def class_of(places: tl.tensor, padded: tl.tensor, i: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
+def partners(first: tl.tensor, end: tl.tensor, i: tl.tensor) -> tl.tensor:
+    """How many other rows are in the class of each."""
+    return end - first - ((first <= i) & (i < end)).to(tl.int32)
+
+
+@triton.jit
 def log_size(first: tl.tensor, end: tl.tensor) -> tl.tensor:
-    return tl.log2((end - first).to(tl.float32))
+    return tl.log2(tl.maximum(end - first, 1).to(tl.float32))
 
 
 @triton.jit
@@ -85,8 +94,8 @@ def centred_rows(
 
 
 @triton.jit
-def is_last_to_finish(places: tl.tensor, padded: tl.tensor) -> tl.tensor:
+def is_last_to_finish(places: tl.tensor, padded: tl.tensor, programs: tl.tensor) -> tl.tensor:
     """True in one program, which then sees all that the others stored. This saves a launch."""
     tl.debug_barrier()
     finished = tl.atomic_add(row_of(places, PLACE_ROWS, padded), 1, sem="acq_rel")
-    return finished == tl.num_programs(0) - 1
+    return finished == programs - 1

@@ -48,6 +48,19 @@ def _class_by_search(labels: tl.tensor, samples: tl.tensor, rank: tl.tensor) -> 
 
 
 @triton.jit
+def _place_in_matching(
+    i: tl.tensor, count: tl.tensor, pairs: tl.tensor, border: tl.tensor
+) -> tl.tuple:
+    """Each row's source, whether it has one, and where its class begins and ends."""
+    is_query = i < border
+    number = tl.where(is_query, i, i - border)  # on its own side
+    source = tl.where(is_query, number, number + pairs)
+    first = tl.minimum(number, pairs) + tl.where(is_query, border, 0)
+    real = source < tl.where(is_query, pairs, count)
+    return source, real, first, first + (number < pairs).to(tl.int32)
+
+
+@triton.jit
 def _is_dropped(labels: tl.tensor, index: tl.tensor) -> tl.tensor:
     if labels is None:
         return index < 0
@@ -88,6 +101,8 @@ def pack(
     grad: tl.tensor,  # [padded, stride] to be zeroed, or None
     samples: tl.int32,
     views: tl.int32,
+    pairs: tl.int32,  # of a matching, or 0
+    border: tl.int32,  # where its keys go
     width: tl.int32,
     padded: tl.int32,
     stride: tl.int32,
@@ -112,10 +127,12 @@ def pack(
         first, end = _class_by_search(labels, samples, sample)
         source = tl.load(order + sample).to(tl.int32)
     real = own < count
-    kept = real & ~_is_dropped(labels, sample)
     i, source = tl.where(real, rank * views + view, own), source * views + view
     first, end = tl.where(real, first * views, count), tl.where(real, end * views, padded)
-    tl.store(row_of(places, layout.SOURCE, padded) + i, source)
+    if pairs > 0:
+        source, real, first, end = _place_in_matching(own, count, pairs, border)
+    kept = real & ~_is_dropped(labels, sample)
+    tl.store(row_of(places, layout.SOURCE, padded) + i, tl.where(real, source, -1))
     tl.store(row_of(places, layout.FIRST, padded) + i, first)
     tl.store(row_of(places, layout.END, padded) + i, end)
     if tl.program_id(0) == 0:

@@ -58,6 +58,8 @@ def walk_pairs(
     column_end: tl.int32,
     splits: tl.int32,
     out_begin: tl.int32,
+    anchor_end: tl.int32,  # for a contrast: no row from here on has a term
+    all_programs: tl.int32,  # of this task's launches together
     TASK: tl.constexpr,
     MIRROR: tl.constexpr,  # whether a pair past the diagonal also stands for its mirror image
     RESIDENT: tl.constexpr,  # whether DEPTH is the whole width
@@ -72,7 +74,7 @@ def walk_pairs(
     i = row_start + tl.arange(0, ROWS)
     diagonal_end = row_end
     if MIRROR and panel is None:
-        column_begin, diagonal_end = row_start, row_start + ROWS
+        column_begin, diagonal_end = tl.maximum(column_begin, row_start), row_start + ROWS
     begin, end = own_columns(column_begin, column_end, splits, COLUMNS)
     begin, end = begin // COLUMNS, end // COLUMNS
 
@@ -80,7 +82,6 @@ def walk_pairs(
     first, last = layout.class_of(places, padded, i)
     band_begin = tl.minimum(tl.maximum(tl.min(first, 0) // COLUMNS, begin), end)
     band_end = tl.minimum(tl.maximum(tl.cdiv(tl.max(last, 0), COLUMNS), band_begin), end)
-    sizes = last - first
 
     x = load_parts(rows, row_start, 0, ROWS, DEPTH, SPLIT) if RESIDENT else None
     row_scales = tl.load(row_of(notes, layout.SCALE, padded) + i)
@@ -90,7 +91,11 @@ def walk_pairs(
     shares = row_of(notes, layout.SHARE, padded)
     if TASK == CONTRAST:
         row_shares = tl.load(shares + i)
-        attraction = tl.where(kept, 2 / tl.maximum(sizes - 1, 1) * 2**layout.WEIGHT_BITS, 0.0)
+        # A pair attracts once for each of its rows that is an anchor.
+        attraction = tl.where(anchor_end < padded, 1.0, 2.0) * 2**layout.WEIGHT_BITS
+        attraction = tl.where(
+            kept, attraction / tl.maximum(layout.partners(first, last, i), 1), 0.0
+        )
     if panel is not None:
         length = (column_end - column_begin) // COLUMNS * COLUMNS
         panel += (row_start - row_begin).to(tl.int64) * length - column_begin // COLUMNS * COLUMNS
@@ -161,5 +166,5 @@ def walk_pairs(
     elif TASK == CONTRAST_SUMS:
         tl.atomic_add(shares + i, sums, sem="relaxed")
         tl.atomic_add(row_of(notes, layout.POSITIVES, padded) + i, positives, sem="relaxed")
-        if layout.is_last_to_finish(places, padded):
-            finish_contrast(places, notes, out, padded, gain)
+        if layout.is_last_to_finish(places, padded, all_programs):
+            finish_contrast(places, notes, out, padded, gain, anchor_end)

@@ -35,6 +35,7 @@ class Launch(NamedTuple):
 
 class Plan(NamedTuple):
     padded: int
+    border: int  # where the keys of a matching start, or 0
     depth: int  # the width, padded
     stride: int
     split: bool
@@ -68,11 +69,11 @@ class Plan(NamedTuple):
         unit = max(self.with_gradient.rows, self.with_gradient.columns, self.nearest.rows)
         entries = max(PANEL_ENTRIES, 4 * self.padded * self.depth) // (1 + self.split)
         height = max(unit, min(most_rows, entries // self.padded) // unit * unit)
-        return spans(self.padded, height)
+        return spans(range(self.border or self.padded), height)
 
 
-def spans(length: int, step: int) -> list[range]:
-    return [range(start, min(start + step, length)) for start in range(0, length, step)]
+def spans(whole: range, step: int) -> list[range]:
+    return [whole[start : start + step] for start in range(0, len(whole), step)]
 
 
 def tiles_for(depth: int, split: bool, capability: int) -> tuple[Tiles, Tiles, Tiles]:
@@ -86,7 +87,7 @@ def tiles_for(depth: int, split: bool, capability: int) -> tuple[Tiles, Tiles, T
 
 
 @functools.lru_cache(maxsize=256)
-def plan_for(count: int, width: int, split: bool, where: torch.device) -> Plan:
+def plan_for(count: int, pairs: int, width: int, split: bool, where: torch.device) -> Plan:
     facts = device.describe(where)
     if device.INTERPRETED:
         # So small that a batch of a few dozen narrow rows crosses several in each direction.
@@ -98,5 +99,6 @@ def plan_for(count: int, width: int, split: bool, where: torch.device) -> Plan:
             depth = 256  # a resident block's width is a power of two
         tiles = tiles_for(depth, split, facts.capability)
     stride = depth + layout.EXTRA_COLUMNS.value * split
-    padded, resident = unit * ceil_div(count, unit), tiles[0].depth == depth
-    return Plan(padded, depth, stride, split, resident, chunk, *tiles, facts.processors)
+    border, resident = unit * ceil_div(pairs, unit), tiles[0].depth == depth
+    padded = border + unit * ceil_div(count - pairs, unit)
+    return Plan(padded, border, depth, stride, split, resident, chunk, *tiles, facts.processors)

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from simkernels.backends.contract import LogMean, Volume
 from simkernels.backends.triton import device
-from simkernels.backends.triton.device import ceil_div
 from simkernels.backends.triton.losses import layout
 from simkernels.backends.triton.losses.finish import TALLIES, finish_classes
 from simkernels.backends.triton.losses.pack import pack
@@ -25,12 +24,12 @@ _PLACE_ROWS, _NOTE_ROWS = layout.PLACE_ROWS.value, layout.NOTE_ROWS.value
 
 
 class PackedRows:
-    def __init__(self, z: Tensor, wants_grad: bool) -> None:
-        self.z, self.width = z.contiguous(), z.shape[-1]
+    def __init__(self, z: Tensor, wants_grad: bool, pairs: int) -> None:
+        self.z, self.width, self.pairs = z.contiguous(), z.shape[-1], pairs
         self.count = z.numel() // self.width
         # Float16 has the digits of TF32, so where that is allowed one part is enough.
         split = z.dtype == torch.float32 and not device.allows_tf32()
-        self.plan = plan_for(self.count, self.width, split, z.device)
+        self.plan = plan_for(self.count, pairs, self.width, split, z.device)
         padded, stride = self.plan.padded, self.plan.stride
         self.packed = z.new_empty(1 + split, padded, stride, dtype=torch.float16)
         self.places = z.new_empty(_PLACE_ROWS * padded + 1, dtype=torch.int32)
@@ -66,6 +65,8 @@ class PackedRows:
             grad=self.grad,
             samples=z.shape[0],
             views=self.count // z.shape[0],
+            pairs=self.pairs,
+            border=self.plan.border,
             width=self.width,
             gain=gain,
             size_bias=size_bias,
@@ -147,16 +148,14 @@ def _unpack(
     means: Tensor | None,
 ) -> tuple[Tensor]:
     out, width = grad.new_empty(shape, dtype=dtype), shape[-1]
-    count = out.numel() // width
     unpack.launch(
-        ceil_div(count, BLOCK),
+        plan.padded // BLOCK,
         grad,
         **_arrays(plan, packed, places, notes),
         grad=grad,
         means=means,
         upstream=upstream,
         out=out,
-        count=count,
         width=width,
         row_power=row_power,
         ALIGNMENT=_alignment(width),

@@ -42,7 +42,6 @@ def unpack(
     means: tl.tensor,  # [padded, stride], or None without variances
     upstream: tl.tensor,
     out: tl.tensor,  # [count, width]
-    count: tl.int32,
     width: tl.int32,
     padded: tl.int32,
     stride: tl.int32,
@@ -76,10 +75,11 @@ def unpack(
 
     inverse_lengths = tl.load(row_of(notes, layout.INVERSE_LENGTH, padded) + i)
     kept, scale = layout.is_kept(notes, padded, i)[:, None], tl.load(upstream)
-    out += tl.load(row_of(places, layout.SOURCE, padded) + i).to(tl.int64)[:, None] * width
+    source = tl.load(row_of(places, layout.SOURCE, padded) + i).to(tl.int64)[:, None]
+    out += source * width
     for at in range(0, width, CHUNK):
         k = at + tl.arange(0, CHUNK)
         rows, gradient = _unit_gradient(arrays, factors, means, i, k, SPLIT)
         gradient = (gradient - radial * rows) * scale * inverse_lengths[:, None]
-        inside = (i < count)[:, None] & (k < width)[None, :]
+        inside = (source >= 0) & (k < width)[None, :]
         tl.store(out + k[None, :], tl.where(kept, gradient, 0.0), inside)

@@ -1,53 +1,61 @@
 """The launches that visit pairs of rows, and the products of their panels of weights."""
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
 from simkernels.backends.contract import LogMean
-from simkernels.backends.triton.losses import layout, pairs, plan
+from simkernels.backends.triton.losses import layout, pairs
+from simkernels.backends.triton.losses import plan as plans
 from simkernels.backends.triton.losses.nearest import walk_nearest
-from simkernels.backends.triton.losses.plan import Launch, spans
+from simkernels.backends.triton.losses.plan import Tiles, spans
 from simkernels.backends.triton.losses.rows import PackedRows
+
+#: The rows and the columns of one launch.
+Block: TypeAlias = tuple[range, range]
 
 
 class Walks:
-    def __init__(self, rows: PackedRows, gain: float) -> None:
+    def __init__(
+        self, rows: PackedRows, gain: float, shift: float = 0.0, anchor_end: int = 0
+    ) -> None:
         self.rows, self.plan, self.gain = rows, rows.plan, gain
-        self.everything = range(rows.plan.padded)
+        self.shift, self.anchor_end = shift, anchor_end
+        self.everything = everything = range(rows.plan.padded)
         # Programs that share a row add to it in any order.
         self.may_share = not torch.are_deterministic_algorithms_enabled()
+        #: These hold every pair in both directions.
+        self.blocks: list[Block] = [(everything, everything)]
+        if border := rows.plan.border:
+            queries, others = everything[:border], everything[border:]
+            self.blocks = [(queries, others), (others, queries)]
 
-    def contrast(self, shift: float) -> None:
+    def contrast(self) -> None:
         """Gives the rows their value, and their weighted sums if they have a gradient."""
-        everything, tiles = self.everything, self.plan.without_gradient
-        launch = self.plan.walk(tiles, everything, len(everything), self.may_share)
-        mirror = self.may_share and not self.plan.resident
-        value = self.rows.value
-        self._walk(pairs.CONTRAST_SUMS, launch, everything, value, shift=shift, mirror=mirror)
+        both_ways = self.anchor_end == self.plan.padded
+        # Summing a tile's columns too costs less than a product only if that is a wide one.
+        mirror = both_ways and self.may_share and not self.plan.resident
+        blocks = self.blocks if both_ways and not mirror else self.blocks[:1]
+        tiles, value = self.plan.without_gradient, self.rows.value
+        self._walk(pairs.CONTRAST_SUMS, blocks, tiles, self.may_share, value, mirror=mirror)
         if self.rows.grad is not None:
-            self._weigh_pairs(pairs.CONTRAST, None, shift)
+            self._weigh_pairs(pairs.CONTRAST, self.rows.value)
 
     def peaks(self) -> Tensor:
         """Each program's largest logit between two classes."""
-        launch = self.plan.walk(self.plan.without_gradient, self.everything, len(self.everything))
-        found = self._one_for_each([launch])
-        self._walk(pairs.CUT_PEAK, launch, self.everything, found)
-        return found
+        return self._walk(pairs.CUT_PEAK, self.blocks, self.plan.without_gradient)
 
     def cut(self, bounds: Tensor) -> Tensor:
         """Each program's sum of the weights between classes."""
-        sums = self._weigh_pairs(pairs.CUT, bounds)
-        assert sums is not None
-        return sums
+        return self._weigh_pairs(pairs.CUT, None, bounds)
 
     def nearest(self, recipe: LogMean, bounds: Tensor) -> Tensor:
         """Each program's sum of the weights of the nearest rows in other classes."""
         everything, wants_grad = self.everything, self.rows.grad is not None
         panels = self.plan.panels(len(everything)) if wants_grad else [everything]
         launches = [self.plan.walk(self.plan.nearest, rows, len(everything)) for rows in panels]
-        sums, done = self._one_for_each(launches), 0
+        sums, done = self.rows.notes.new_empty(sum(launch.programs for launch in launches)), 0
         memory = self._new_panel(panels[0]) if wants_grad else None
         for rows, launch in zip(panels, launches, strict=True):
             panel = None if memory is None else _front(memory, rows, everything).zero_()
@@ -71,65 +79,68 @@ class Walks:
                 self._add_weighted(panel.mT, everything, rows)
         return sums
 
-    def _weigh_pairs(self, task: Any, bounds: Tensor | None, shift: float = 0.0) -> Tensor | None:
-        """Adds to the rows' weighted sums. With `bounds`, returns parts of the weights' sum."""
-        grad, everything, panel = self.rows.grad, self.everything, None
-        tiles = self.plan.without_gradient if grad is None else self.plan.with_gradient
-        if grad is None or self.plan.resident:
-            blocks = [(everything, span) for span in spans(len(everything), plan.LONGEST_SUM)]
-        else:
-            # A panel's pairs with earlier rows were the mirror images of an earlier panel's.
-            panels = self.plan.panels(plan.PANEL_ROWS)
-            blocks = [(rows, everything[rows.start :]) for rows in panels]
-            grad, panel = None, self._new_panel(panels[0])
-        may_share = self.may_share or grad is None
-        launches = [self.plan.walk(tiles, rows, len(span), may_share) for rows, span in blocks]
-        sums, done = None if bounds is None else self._one_for_each(launches), 0
-        for (rows, columns), launch in zip(blocks, launches, strict=True):
-            mirror = panel is not None
-            self._walk(task, launch, columns, sums, done, bounds, shift, grad, panel, mirror)
-            done += launch.programs
-            if panel is not None:
-                weights = _front(panel, rows, columns)
-                self._add_weighted(weights, rows, columns)
-                if later := columns[len(rows) :]:
-                    self._add_weighted(weights[:, :, len(rows) :].mT, later, rows)
-        return sums
+    def _weigh_pairs(self, task: Any, out: Tensor | None, bounds: Tensor | None = None) -> Tensor:
+        """A walk that adds to the rows' weighted sums, if they have a gradient."""
+        grad, plan = self.rows.grad, self.plan
+        if grad is None:
+            return self._walk(task, self.blocks, plan.without_gradient, True, out, bounds)
+        if plan.resident:
+            blocks = [
+                (rows, span)
+                for rows, columns in self.blocks
+                for span in spans(columns, plans.LONGEST_SUM)
+            ]
+            return self._walk(task, blocks, plan.with_gradient, self.may_share, out, bounds, grad)
+        # A panel's pairs with earlier rows were the mirror images of an earlier panel's.
+        panels = plan.panels(plans.PANEL_ROWS)
+        blocks = [(rows, self.everything[plan.border or rows.start :]) for rows in panels]
+        panel = self._new_panel(panels[0])
+        return self._walk(task, blocks, plan.with_gradient, True, out, bounds, None, panel, True)
 
     def _walk(
         self,
         task: Any,
-        launch: Launch,
-        columns: range,
-        out: Tensor | None,
-        out_begin: int = 0,
+        blocks: list[Block],
+        tiles: Tiles,
+        may_share: bool = True,
+        out: Tensor | None = None,
         bounds: Tensor | None = None,
-        shift: float = 0.0,
         grad: Tensor | None = None,
         panel: Tensor | None = None,
         mirror: bool = False,
-    ) -> None:
-        pairs.walk_pairs.launch(
-            launch.programs,
-            self.rows.notes,
-            **self.rows.arrays,
-            **launch.arguments,
-            bounds=bounds,
-            out=out,
-            grad=grad,
-            panel=panel,
-            bound_count=0 if bounds is None else bounds.shape[0],
-            gain=self.gain,
-            shift=shift,
-            column_begin=columns.start,
-            column_end=columns.stop,
-            out_begin=out_begin,
-            TASK=task.value,
-            MIRROR=mirror,
-        )
-
-    def _one_for_each(self, launches: list[Launch]) -> Tensor:
-        return self.rows.notes.new_empty(sum([launch.programs for launch in launches]))
+    ) -> Tensor:
+        """Returns `out`, which is by default a new number for each program."""
+        launches = [self.plan.walk(tiles, rows, len(span), may_share) for rows, span in blocks]
+        programs, done = sum([launch.programs for launch in launches]), 0
+        out = self.rows.notes.new_empty(programs) if out is None else out
+        for (rows, columns), launch in zip(blocks, launches, strict=True):
+            pairs.walk_pairs.launch(
+                launch.programs,
+                out,
+                **self.rows.arrays,
+                **launch.arguments,
+                bounds=bounds,
+                out=out,
+                grad=grad,
+                panel=panel,
+                bound_count=0 if bounds is None else bounds.shape[0],
+                gain=self.gain,
+                shift=self.shift,
+                column_begin=columns.start,
+                column_end=columns.stop,
+                out_begin=done,
+                anchor_end=self.anchor_end,
+                all_programs=programs,
+                TASK=task.value,
+                MIRROR=mirror,
+            )
+            done += launch.programs
+            if panel is not None:
+                weights = _front(panel, rows, columns)
+                self._add_weighted(weights, rows, columns)
+                if later := columns[max(0, rows.stop - columns.start) :]:
+                    self._add_weighted(weights[:, :, -len(later) :].mT, later, rows)
+        return out
 
     def _new_panel(self, rows: range) -> Tensor:
         return self.rows.packed.new_empty(1 + self.plan.split, len(rows), self.plan.padded)
@@ -138,9 +149,9 @@ class Walks:
         """grad[rows] += weights @ packed[columns], for weights of [parts, rows, columns]."""
         assert self.rows.grad is not None
         grad, split = self.rows.grad[rows.start : rows.stop], self.plan.split
-        for span in spans(len(columns), plan.LONGEST_SPLIT_SUM if split else plan.LONGEST_SUM):
-            left = weights[:, :, span.start : span.stop]
-            right = self.rows.packed[:, columns.start + span.start : columns.start + span.stop]
+        for span in spans(columns, plans.LONGEST_SPLIT_SUM if split else plans.LONGEST_SUM):
+            left = weights.narrow(2, span.start - columns.start, len(span))
+            right = self.rows.packed[:, span.start : span.stop]
             _add_product(grad, left[0], right[0])
             if split:
                 _add_product(grad, left[0], right[1])
