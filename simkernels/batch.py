@@ -5,7 +5,7 @@ backend plan its launches from the class sizes without waiting for the GPU again
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any, TypeAlias, overload
 
@@ -52,6 +52,15 @@ class Groups:
         """Each row's class index, [n]."""
         return np.arange(len(self)).repeat(self.counts)
 
+    def places_in(self, other: "Groups") -> Integers:
+        """Each class's index in `other`, [K], or -1 if that has no class with its label."""
+        if other is self:
+            return np.arange(len(self))
+        if not len(other):
+            return np.full(len(self), -1)
+        places = other.labels.searchsorted(self.labels).clip(max=len(other) - 1)
+        return np.where(other.labels[places] == self.labels, places, -1)
+
     def members(self, classes: Integers) -> Integers:
         """The rows of the listed classes, one class after another."""
         counts = self.counts[classes]
@@ -60,20 +69,21 @@ class Groups:
         return members
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Batch:
-    """The rows of V, sorted by class. A scalar's terms add their gradients to `grad`, if set."""
+    """One side of a comparison: rows sorted by class. Terms add their gradients to `grad`."""
 
     rows: Tensor  # [n, d], float32 or float64
     groups: Groups
-    grad: Tensor | None = None  # [n, d]
+    grad: Tensor | None = None  # [n, d], or None for a side that needs no gradient
+    kept: dict[str, Tensor] = field(default_factory=dict)  # a backend's own notes on these rows
 
     def merged(self) -> "Batch":
         """The same rows as a single class."""
         size = self.rows.shape[0]
         # No class can have the ignored label, so errors can tell this one from a real class.
         whole = Groups(np.array([IGNORED_LABEL]), np.array([size]), np.array([0, size]))
-        return Batch(self.rows, whole, self.grad)
+        return Batch(self.rows, whole, self.grad, self.kept)
 
 
 @overload

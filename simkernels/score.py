@@ -14,7 +14,7 @@ import torch
 
 from simkernels import checks, functions
 from simkernels.backends import backend_for
-from simkernels.backends.contract import Memo, Reduction
+from simkernels.backends.contract import Reduction
 from simkernels.batch import Array, Batch, Floats, Scalar, namespace, summed, upload
 from simkernels.losses.base import Loss
 from simkernels.ops.reductions import farthest_pair, row_total
@@ -65,19 +65,18 @@ class _PairLoss(Loss):
         counts, width = batch.groups.counts, batch.rows.shape[1]
         sizes = counts.repeat(counts).astype(np.float64)
 
-        def total(phi: Phi, shift: float = 0.0, memo: Memo | None = None) -> Scalar:
+        def total(phi: Phi, shift: float = 0.0) -> Scalar:
             summarise = partial(self.summarise, sizes=sizes, shift=shift)
-            return row_total(batch, phi, self.reduction, summarise, memo)
+            return row_total(batch, phi, self.reduction, summarise)
 
         if self.metric != "euclidean":
             return total(Phi(Kind.DOT) if self.unit_length else Phi(Kind.RBF, decay=1 / width))
-        memo = Memo()
-        largest, *ends = farthest_pair(batch, memo)
+        largest, *ends = farthest_pair(batch)
         if batch.rows.dtype != torch.float64 and (largest < 1e-12 or largest > 1e15):
             raise NeedsFloat64  # its square is near the end of float32's range
         if not largest > 0:
-            return total(Phi(Kind.SQUARED_DISTANCE), 1.0, memo)  # all rows are equal
-        value = total(Phi(Kind.DISTANCE, -1 / largest), 1.0, memo)
+            return total(Phi(Kind.SQUARED_DISTANCE), 1.0)  # all rows are equal
+        value = total(Phi(Kind.DISTANCE, -1 / largest), 1.0)
         if batch.grad is not None:
             # Scaling all rows leaves the loss as it is, which fixes its slope in `largest`.
             light, (first, second) = backend_for(batch.rows).light, ends

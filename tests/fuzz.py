@@ -17,7 +17,7 @@ from batches import randn
 from torch import Tensor
 
 from simkernels.backends import cpu, reference
-from simkernels.backends.contract import Factoring, Memo, PairWeights, Reduction, Table
+from simkernels.backends.contract import Factoring, PairWeights, Reduction, Table
 from simkernels.batch import IGNORED_LABEL, Batch, Groups
 from simkernels.similarity import Kind, Phi
 
@@ -175,41 +175,40 @@ def pairwise(case: Case) -> None:
 
 def row_reduce(case: Case) -> None:
     rows, groups = case.batch()
-    reduction, memo = case.choice([SUM, LOGSUMEXP]), case.choice([None, Memo()])
-    problem = groups, case.phi, reduction
-    values = case.run(cpu.row_reduce, rows, *problem, memo)
-    parts = case.choice([2, 3]) if reduction == LOGSUMEXP else 2
-    upstream, (grad, want_grad) = case.randn(parts, len(rows)), case.grads(rows)
-    case.run(cpu.row_reduce_grad, rows, *problem, values, upstream, grad, memo)
+    reduction, (grad, want_grad) = case.choice([SUM, LOGSUMEXP]), case.grads(rows)
+    batch, upstream = Batch(rows, groups, grad), case.randn(2, len(rows))
+    values = case.run(cpu.row_reduce, batch, case.phi, reduction)
+    case.run(cpu.row_reduce_grad, batch, case.phi, reduction, values, upstream)
     if case.is_hostile:
         return
 
     def expect(rows, phi):
-        return reference.row_reduce(rows, groups, phi, reduction)
+        return reference.row_reduce(Batch(rows, groups), phi, reduction)
 
     want = expect(rows.double(), case.phi)
     # Rounding the argument of a logarithm moves it by epsilon, however small it is.
     case.check_value(values, want, case.term_sizes(expect, want, rows) + (reduction == LOGSUMEXP))
-    reference.row_reduce_grad(rows.double(), *problem, want, upstream.double(), want_grad)
+    wide = Batch(rows.double(), groups, want_grad)
+    reference.row_reduce_grad(wide, case.phi, reduction, want, upstream.double())
     case.check_gradient(grad, want_grad)
 
 
 def class_reduce(case: Case) -> None:
     rows, groups = case.batch()
-    reduction, memo = case.choice(list(Reduction)), case.choice([None, Memo()])
+    reduction, (grad, want_grad) = case.choice(list(Reduction)), case.grads(rows)
     ends = sorted(case.randint(0, len(rows)) for _ in range(2))
     panel = case.choice([range(len(rows)), range(*ends)])
-    problem = groups, case.phi, reduction, panel
-    table = case.run(cpu.class_reduce, rows, *problem, memo)
-    upstream, (grad, want_grad) = case.randn(*table.values.shape), case.grads(rows)
-    case.run(cpu.class_reduce_grad, rows, *problem, table, upstream, grad, memo)
+    problem, batch = (case.phi, reduction, panel), Batch(rows, groups, grad)
+    table = case.run(cpu.class_reduce, batch, batch, *problem)
+    upstream = case.randn(*table.values.shape)
+    case.run(cpu.class_reduce_grad, batch, batch, *problem, table, upstream)
     if reduction == MAX:  # callers index by the winners, so even hostile rows must give real ones
         assert (np.arange(len(groups)) == groups.classes()[table.winners.numpy()].T).all()
     if case.is_hostile:
         return
 
     def expect(rows, phi):
-        return reference.class_reduce(rows, groups, phi, reduction, panel).values
+        return reference.class_reduce(*[Batch(rows, groups)] * 2, phi, reduction, panel).values
 
     want = expect(rows.double(), case.phi)
     sizes = case.term_sizes(expect, want, rows) + (reduction == LOGSUMEXP)
@@ -218,7 +217,8 @@ def class_reduce(case: Case) -> None:
         pairs = reference.pairwise(rows.double(), None, case.phi)[:, panel.start : panel.stop]
         case.check_value(pairs.gather(0, table.winners.long()), want, sizes)
     want_table = Table(want, table.winners)
-    reference.class_reduce_grad(rows.double(), *problem, want_table, upstream.double(), want_grad)
+    wide = Batch(rows.double(), groups, want_grad)
+    reference.class_reduce_grad(wide, wide, *problem, want_table, upstream.double())
     case.check_gradient(grad, want_grad)
 
 
@@ -241,7 +241,9 @@ def weighted_total(case: Case) -> None:
     given = [case.choice([weights, weights, weights, 0.0, 0.7]) for weights in by_class]
     weights = PairWeights(*given, with_self=reduction == MAX or case.random() < 0.5)
     totals = [
-        case.run(cpu.weighted_total, Batch(rows, groups, wanted), case.phi, reduction, weights)
+        case.run(
+            cpu.weighted_total, *[Batch(rows, groups, wanted)] * 2, case.phi, reduction, weights
+        )
         for wanted in (None, grad)
     ]
     if case.is_hostile:
@@ -249,10 +251,10 @@ def weighted_total(case: Case) -> None:
 
     def sum_of_sizes(rows, phi):
         sizes = PairWeights(*map(abs, given))
-        return scalar(reference.weighted_total(Batch(rows, groups), phi, reduction, sizes))
+        return scalar(reference.weighted_total(*[Batch(rows, groups)] * 2, phi, reduction, sizes))
 
     wide = Batch(rows.double(), groups, want_grad)
-    want = scalar(reference.weighted_total(wide, case.phi, reduction, weights))
+    want = scalar(reference.weighted_total(wide, wide, case.phi, reduction, weights))
     size = case.term_sizes(sum_of_sizes, sum_of_sizes(wide.rows, case.phi), rows)
     for total in totals:
         case.check_value(scalar(total), want, size)

@@ -13,7 +13,7 @@ import simkernels as sk
 from benchmarks.gpu_syncs import count_syncs
 from simkernels.backends import backend_for
 from simkernels.backends.contract import Reduction
-from simkernels.batch import Groups
+from simkernels.batch import Batch, Groups
 
 pytestmark = pytest.mark.usefixtures("triton_backend")
 
@@ -160,9 +160,10 @@ def test_offsets_past_32_bits_reach_the_last_rows():
 
     # With one class for each row, the table of maxima is that same matrix.
     groups, grad = Groups.of_sizes(torch.ones(n, dtype=torch.long).numpy()), torch.zeros_like(rows)
-    table = kernels.class_reduce(rows, groups, phi, Reduction.MAX, range(n))
+    x = Batch(rows, groups, grad)
+    table = kernels.class_reduce(x, x, phi, Reduction.MAX, range(n))
     assert_close(table.values[-3:], want, 1e-5)
-    kernels.class_reduce_grad(rows, groups, phi, Reduction.MAX, range(n), table, table.values, grad)
+    kernels.class_reduce_grad(x, x, phi, Reduction.MAX, range(n), table, table.values)
     assert_close(grad[-3:], want_gradient, 1e-4)
     del table
     torch.cuda.empty_cache()

@@ -84,6 +84,7 @@ def call_everything(dtype: torch.dtype, sizes: list[int], width: int, phi: Phi) 
     count, ones = sum(sizes), np.ones(len(sizes))
     rows = torch.ones(count, width, dtype=dtype)
     grad = torch.zeros_like(rows)
+    x = Batch(rows, groups, grad)
     for source in (torch.float16, torch.bfloat16, dtype) if dtype == torch.float32 else (dtype,):
         for order, unit_length in ((None, False), (np.arange(count), True)):
             gathered = backend.gather(rows.to(source), order, unit_length)
@@ -92,17 +93,15 @@ def call_everything(dtype: torch.dtype, sizes: list[int], width: int, phi: Phi) 
         values = backend.pairwise(rows, y, phi)
         backend.pairwise_grad(rows, y, phi, values, values)
     for reduction in (Reduction.SUM, Reduction.LOGSUMEXP):
-        values = backend.row_reduce(rows, groups, phi, reduction)
-        backend.row_reduce_grad(rows, groups, phi, reduction, values, values, grad)
+        values = backend.row_reduce(x, phi, reduction)
+        backend.row_reduce_grad(x, phi, reduction, values, values)
     for reduction in Reduction:
         for panel in (range(count), range(count // 3, count // 3 + 1)):
-            table = backend.class_reduce(rows, groups, phi, reduction, panel)
-            backend.class_reduce_grad(
-                rows, groups, phi, reduction, panel, table, table.values, grad
-            )
-    for batch in (Batch(rows, groups, grad), Batch(rows, groups)):
+            table = backend.class_reduce(x, x, phi, reduction, panel)
+            backend.class_reduce_grad(x, x, phi, reduction, panel, table, table.values)
+    for batch in (x, Batch(rows, groups)):
         for reduction in (Reduction.SUM, Reduction.MAX):
-            backend.weighted_total(batch, phi, reduction, PairWeights(ones, ones, ones))
+            backend.weighted_total(batch, batch, phi, reduction, PairWeights(ones, ones, ones))
         backend.ragged_logdet(batch, phi, Factoring(1.0, 1.0, 0.1))
     backend.cholesky_logdet(torch.ones(len(sizes), 3, 3, dtype=dtype), 0.1, None)
 

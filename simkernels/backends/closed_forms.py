@@ -36,9 +36,12 @@ def sum_by_class(values: Tensor, groups: Groups) -> Tensor:
 
 class Moments(NamedTuple):
     counts: Tensor  # [K]
-    means: Tensor  # [K, d], measured from the first row
-    residuals: Tensor  # [n, d]: each row less its class's mean
-    scatters: Tensor  # [K]: the sum of a class's squared residuals
+    anchors: Tensor  # [K, d]: each class's first row, as a constant
+    local_means: Tensor  # [K, d], measured from the anchors
+    scatters: Tensor  # [K]: the sum of the squared distances to a class's mean
+
+    def means_from(self, origin: Tensor) -> Tensor:
+        return self.anchors - origin + self.local_means
 
 
 def moments(rows: Tensor, groups: Groups) -> Moments:
@@ -49,8 +52,7 @@ def moments(rows: Tensor, groups: Groups) -> Moments:
     local = rows - anchors.index_select(0, classes)
     local_means = sum_by_class(local, groups) / counts[:, None]
     residuals = local - local_means.index_select(0, classes)
-    scatters = sum_by_class(residuals.square().sum(1), groups)
-    return Moments(counts, anchors - anchors[:1] + local_means, residuals, scatters)
+    return Moments(counts, anchors, local_means, sum_by_class(residuals.square().sum(1), groups))
 
 
 def covariance_roots(rows: Tensor, groups: Groups) -> Tensor:
@@ -68,27 +70,49 @@ def covariance_roots(rows: Tensor, groups: Groups) -> Tensor:
 
 
 def class_totals(
-    rows: Tensor, groups: Groups, phi: Phi, column: Tensor | None = None
+    x: Batch, y: Batch, phi: Phi, column: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
-    """Each class's sum of phi with itself, and with other classes weighted by `column`: [K] each"""
+    """[Kx] each: a class's sum of phi with y's class of its label, and with y's other classes.
+
+    The others are weighted by `column`.
+    """
+    places = None if x is y else upload(x.groups.places_in(y.groups), x.rows)
+
+    def matched(terms: Tensor) -> Tensor:
+        """[Ky, ...] -> [Kx, ...], with zeros for a class that y lacks."""
+        if places is None:
+            return terms
+        return torch.cat([terms, terms.new_zeros(1, *terms.shape[1:])])[places]
+
+    def others(terms: Tensor) -> Tensor:
+        if column is not None:
+            terms = terms * (column if terms.dim() == 1 else column[:, None])
+        wide = widened(terms)  # one class may be nearly all of the sum
+        return (wide.sum(0) - matched(wide)).to(terms.dtype)
+
     if phi.kind == Kind.DOT:
-        sums = sum_by_class(rows, groups)
-        weighted = sums if column is None else column[:, None] * sums
-        own, other = sums.square().sum(1), (sums * _without_each(weighted)).sum(1)
-    else:
-        counts, means, _, scatters = moments(rows, groups)
-        means = means - (counts @ means / len(rows)).detach()
-        squares = scatters + counts * means.square().sum(1)
-        sums = counts[:, None] * means
-        if column is None:
-            column = torch.ones_like(counts)
-        own = 2 * counts * scatters
-        other = (
-            squares * _without_each(column * counts)
-            + counts * _without_each(column * squares)
-            - 2 * (sums * _without_each(column[:, None] * sums)).sum(1)
-        )
-    return phi.gain * own, phi.gain * other
+        sums = sum_by_class(x.rows, x.groups)
+        y_sums = sums if x is y else sum_by_class(y.rows, y.groups)
+        return phi.gain * (sums * matched(y_sums)).sum(1), phi.gain * (sums * others(y_sums)).sum(1)
+
+    a = moments(x.rows, x.groups)
+    b = a if x is y else moments(y.rows, y.groups)
+    first = a.anchors[:1].sum(0)
+    centre = (b.counts @ b.means_from(first) / max(len(y.rows), 1)).detach()
+
+    def about_centre(side: Moments) -> tuple[Tensor, Tensor]:
+        """Each class's sum of rows, and of their squares."""
+        means = side.means_from(first) - centre
+        return side.counts[:, None] * means, side.scatters + side.counts * means.square().sum(1)
+
+    sums, squares = about_centre(a)
+    y_sums, y_squares = (sums, squares) if x is y else about_centre(b)
+    own = matched(b.counts) * a.scatters + a.counts * matched(b.scatters)
+    if x is not y:
+        gaps = a.means_from(matched(b.anchors)) - matched(b.local_means)
+        own = own + a.counts * matched(b.counts) * gaps.square().sum(1)
+    other = squares * others(b.counts) + a.counts * others(y_squares)
+    return phi.gain * own, phi.gain * (other - 2 * (sums * others(y_sums)).sum(1))
 
 
 def row_dots(rows: Tensor, groups: Groups) -> Tensor:
@@ -103,24 +127,25 @@ def _without_each(terms: Tensor) -> Tensor:
     return (wide.sum(0) - wide).to(terms.dtype)
 
 
-def self_total(rows: Tensor, groups: Groups, phi: Phi, weights: PairWeights) -> Tensor:
+def self_total(batch: Batch, phi: Phi, weights: PairWeights) -> Tensor:
     """What the pairs (i, i) contribute to a weighted sum."""
-    own = upload(weights.stacked(groups)[0].repeat(groups.counts), rows)
+    own = upload(weights.arrays(batch, batch)[0].repeat(batch.groups.counts), batch.rows)
     if phi.kind == Kind.DOT:
-        return phi.gain * (own * rows.square().sum(1)).sum()
+        return phi.gain * (own * batch.rows.square().sum(1)).sum()
     return (phi.gain if phi.kind == Kind.RBF else 0.0) * own.sum()
 
 
-def weighted_sum(batch: Batch, phi: Phi, weights: PairWeights) -> Tensor:
+def weighted_sum(x: Batch, y: Batch, phi: Phi, weights: PairWeights) -> Tensor:
     """The contract's `weighted_total` for a SUM, where `phi.has_closed_sums`."""
-    own_weight, row_weight, column_weight = upload(weights.stacked(batch.groups), batch.rows)
-
-    def total(rows: Tensor) -> Tensor:
-        own, other = class_totals(rows, batch.groups, phi, column_weight)
-        value: Tensor = (own_weight * own + row_weight * other).sum()
-        return value if weights.with_self else value - self_total(rows, batch.groups, phi, weights)
-
-    return by_autograd(total, batch.rows, batch.grad)
+    own_weight, row_weight, column_weight = (upload(part, x.rows) for part in weights.arrays(x, y))
+    with as_leaves(x, y) as (x, y):
+        own, other = class_totals(x, y, phi, column_weight)
+        total: Tensor = (own_weight * own + row_weight * other).sum()
+        if x is y and not weights.with_self:
+            total = total - self_total(x, phi, weights)
+        if total.requires_grad:
+            torch.autograd.backward(total)
+    return total.detach()
 
 
 @contextlib.contextmanager
@@ -131,6 +156,16 @@ def inner_graph() -> Iterator[None]:
     """
     with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda t: t):
         yield
+
+
+@contextlib.contextmanager
+def as_leaves(*sides: Batch) -> Iterator[list[Batch]]:
+    """The sides in an `inner_graph`, where backward() adds to the `grad` of each that has one."""
+    leaves = {side: Batch(side.rows.detach(), side.groups) for side in sides}
+    for side, leaf in leaves.items():
+        leaf.rows.requires_grad_(side.grad is not None).grad = side.grad
+    with inner_graph():
+        yield [leaves[side] for side in sides]
 
 
 def by_autograd(total: Callable[[Tensor], Tensor], rows: Tensor, grad: Tensor | None) -> Tensor:

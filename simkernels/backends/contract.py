@@ -2,16 +2,19 @@
 
 Nothing here checks arguments or joins the graph. Apart from the input of `gather`, tensors are
 contiguous, and all float32 or all float64. Class sizes and weights are NumPy arrays on the host.
-A gradient twin *adds* to the `grad` that it is given, so the terms of a loss share one buffer.
+A gradient twin *adds* to each side's `grad`, so the terms of a loss share one buffer.
+
+A `Batch` is a side: x has the rows i, and y the columns j. Two sides share classes by label, and
+either may lack a class or be empty. A side whose `grad` is None gets no gradient and costs none.
+Only where `x is y` does a row meet itself. Otherwise the two sides' `grad`s must not overlap.
 
 Results stay accurate for rows that are close together but far from the mean. A row's distance to
 itself is exactly 0, and a distance of 0 has no gradient. Non-finite rows may give any values, but
 no error and no access out of bounds. No function holds an [n, n] or an [n, K] array of its own,
-except the blocks that it factors, and a `Memo` of at most a few times the size of the rows.
+except the blocks that it factors, and a `Batch.kept` of a few times the size of the rows.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
@@ -32,9 +35,10 @@ class Reduction(IntEnum):
 
 
 class PairWeights(NamedTuple):
-    """The weight of class c for a row of class a: own[a] if a == c, else row[a] * column[c].
+    """The weight of y's class c for a row of x's class a.
 
-    Each is [K], or one number for all classes.
+    It is own[a] if the two have the same label, and otherwise row[a] * column[c]. Each is an array,
+    or one number for all classes.
     """
 
     own: Floats | float
@@ -42,11 +46,11 @@ class PairWeights(NamedTuple):
     column: Floats | float = 1.0
     with_self: bool = True  # whether a sum over a row's own class counts the row itself
 
-    def stacked(self, groups: Groups) -> Floats:
-        """[3, K]"""
-        weights = np.empty((3, len(groups)))
-        weights[0], weights[1], weights[2] = self[:3]
-        return weights
+    def arrays(self, x: Batch, y: Batch) -> tuple[Floats, Floats, Floats]:
+        """own [Kx], row [Kx] and column [Ky]"""
+        own, row, column = np.empty(len(x.groups)), np.empty(len(x.groups)), np.empty(len(y.groups))
+        own[:], row[:], column[:] = self[:3]
+        return own, row, column
 
 
 class LogMean(NamedTuple):
@@ -121,23 +125,8 @@ class Gathered(NamedTuple):
 
 
 class Table(NamedTuple):
-    values: Tensor  # [K, R]
-    winners: Tensor | None  # [K, R] int32, for MAX: the row of each class that gave the value
-
-
-@dataclass(slots=True)
-class Memo:
-    """Room for a backend to keep a small batch's products from one pass to the next.
-
-    The calls that share one must have the same rows, and a phi that is DOT in all or in none.
-    """
-
-    raw: Tensor | None = None
-
-    @staticmethod
-    def for_gradient(is_wanted: bool, reduction: Reduction) -> "Memo | None":
-        """A maximum's gradient needs only its winners."""
-        return Memo() if is_wanted and reduction != Reduction.MAX else None
+    values: Tensor  # [Ky, R]
+    winners: Tensor | None  # [Ky, R] int32, for MAX: the row of y that gave the value
 
 
 class Backend(Protocol):
@@ -177,61 +166,56 @@ class Backend(Protocol):
     ) -> tuple[Tensor, Tensor | None]:
         """New gradients for x and y, given the `values` that `pairwise` returned."""
 
-    def row_reduce(
-        self, rows: Tensor, groups: Groups, phi: Phi, reduction: Reduction, memo: Memo | None = None
-    ) -> Tensor:
+    def row_reduce(self, batch: Batch, phi: Phi, reduction: Reduction) -> Tensor:
         """[2, n]: each row's SUM or LOGSUMEXP over the rest of its class, and over other classes.
 
         An empty LOGSUMEXP is -inf.
         """
 
     def row_reduce_grad(
-        self,
-        rows: Tensor,
-        groups: Groups,
-        phi: Phi,
-        reduction: Reduction,
-        values: Tensor,
-        upstream: Tensor,
-        grad: Tensor,
-        memo: Memo | None = None,
-    ) -> None:
-        """For LOGSUMEXP, `upstream` may have a third row, for the SUM over the rest of the class.
-
-        That row is constant within a class. It is for SupCon, whose two terms nearly cancel, and
-        keep their digits only if they meet pair by pair.
-        """
+        self, batch: Batch, phi: Phi, reduction: Reduction, values: Tensor, upstream: Tensor
+    ) -> None: ...
 
     def class_reduce(
-        self,
-        rows: Tensor,
-        groups: Groups,
-        phi: Phi,
-        reduction: Reduction,
-        panel: range,
-        memo: Memo | None = None,
+        self, x: Batch, y: Batch, phi: Phi, reduction: Reduction, panel: range
     ) -> Table:
-        """The reduction over each class, the row itself included, for each row of the panel."""
+        """The reduction over each class of y, for each of the panel's rows of x."""
 
     def class_reduce_grad(
         self,
-        rows: Tensor,
-        groups: Groups,
+        x: Batch,
+        y: Batch,
         phi: Phi,
         reduction: Reduction,
         panel: range,
         table: Table,
         upstream: Tensor,
-        grad: Tensor,
-        memo: Memo | None = None,
     ) -> None: ...
 
     def weighted_total(
-        self, batch: Batch, phi: Phi, reduction: Reduction, weights: PairWeights
+        self, x: Batch, y: Batch, phi: Phi, reduction: Reduction, weights: PairWeights
     ) -> Scalar:
         """The weighted sum of the whole SUM or MAX table, with its gradient in the same pass.
 
-        A SUM costs O(n d) where `phi.has_closed_sums`.
+        A SUM takes time linear in the rows where `phi.has_closed_sums`.
+        """
+
+    def contrast(
+        self,
+        x: Batch,
+        columns: Sequence[Batch],
+        gain: float,
+        weights: Tensor | None,
+        mirrored: bool = False,
+    ) -> Tensor:
+        """[n]: each row's logsumexp of gain * x_i.y_j over all columns, less the mean of that logit
+        over the columns with its label. It is never negative, and 0 for a row with no such column.
+
+        The rows have a length of at most 1. `columns` may hold x itself, and a row is then not its
+        own column. With `mirrored`, the m rows of columns[0], which is not x, also get terms
+        against x alone, so there are n + m. With `weights`, one for each term, the gradient of the
+        weighted sum is added in the same pass. A term's two parts nearly cancel there, and keep
+        their digits only if they meet pair by pair.
         """
 
     def ragged_logdet(self, batch: Batch, phi: Phi, how: Factoring) -> Tensor:

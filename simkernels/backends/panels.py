@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from simkernels.backends.closed_forms import add_up
-from simkernels.backends.contract import Backend, Memo, PairWeights, Reduction
+from simkernels.backends.contract import Backend, PairWeights, Reduction
 from simkernels.batch import Batch, Groups, Integers, Scalar, upload
 from simkernels.similarity import Phi
 
@@ -51,36 +51,52 @@ def padded_rows(rows: Tensor, members: Integers) -> tuple[Tensor, Tensor]:
     return index, padded.mul_(upload(members >= 0, rows)[..., None])
 
 
+def larger_rows(x: Batch, y: Batch) -> Tensor:
+    """The rows by which to size the panels of two sides."""
+    return x.rows if x.rows.shape[0] >= y.rows.shape[0] else y.rows
+
+
 def total_by_panels(
-    backend: Backend, batch: Batch, phi: Phi, reduction: Reduction, weights: PairWeights | Weigh
+    backend: Backend,
+    x: Batch,
+    y: Batch,
+    phi: Phi,
+    reduction: Reduction,
+    weights: PairWeights | Weigh,
 ) -> Scalar:
     """`weighted_total`, for any reduction and any weights, from a backend's `class_reduce`."""
-    rows, groups = batch.rows, batch.groups
-    weigh = fixed_weights(batch, weights) if isinstance(weights, PairWeights) else weights
+    weigh = fixed_weights(x, y, weights) if isinstance(weights, PairWeights) else weights
 
     def panel_total(panel: range) -> Scalar:
-        memo = Memo.for_gradient(batch.grad is not None, reduction)
-        table = backend.class_reduce(rows, groups, phi, reduction, panel, memo)
+        table = backend.class_reduce(x, y, phi, reduction, panel)
         upstream = weigh(table.values, panel).contiguous()
-        if batch.grad is not None:
-            backend.class_reduce_grad(
-                rows, groups, phi, reduction, panel, table, upstream, batch.grad, memo
-            )
+        if x.grad is not None or y.grad is not None:
+            backend.class_reduce_grad(x, y, phi, reduction, panel, table, upstream)
         total = upstream.mul_(table.values).sum()
         return total.item() if total.is_cpu else total
 
-    return add_up(map(panel_total, panels(range(rows.shape[0]), len(groups), rows)))
+    pieces = panels(range(x.rows.shape[0]), len(y.groups), larger_rows(x, y))
+    return add_up(map(panel_total, pieces))
 
 
-def fixed_weights(batch: Batch, weights: PairWeights) -> Weigh:
+def fixed_weights(x: Batch, y: Batch, weights: PairWeights) -> Weigh:
     same, between, factor, _ = weights
     if all(isinstance(part, float) for part in weights[:3]) and same == between * factor:
         return lambda table, _: torch.full_like(table, float(same))
-    classes = upload(batch.groups.classes(), batch.rows)
-    own, row, column = upload(weights.stacked(batch.groups), batch.rows)
+    own, row, column = weights.arrays(x, y)
+    places = x.groups.places_in(y.groups)
+    # A class that y lacks writes the first class's usual weight over itself.
+    own = np.where(places >= 0, own, row * column[:1].sum())
+    own_class, own_weight, row_weight = (
+        upload(part.repeat(x.groups.counts), x.rows) for part in (places.clip(0), own, row)
+    )
+    columns = upload(column, x.rows)
 
     def weigh(table: Tensor, panel: range) -> Tensor:
-        here = classes[panel.start : panel.stop]
-        return torch.outer(column, row[here]).scatter_(0, here[None], own[here][None])
+        here = slice(panel.start, panel.stop)
+        table = torch.outer(columns, row_weight[here])
+        if len(column):
+            table.scatter_(0, own_class[None, here], own_weight[None, here])
+        return table
 
     return weigh

@@ -58,7 +58,7 @@ class CovarianceLogDet(UnionFunction):
 
         roots = closed_forms.covariance_roots(_in_float64(batch).rows, groups)
         covariances = column_products(roots, groups, self.jitter)
-        means = closed_forms.moments(batch.rows, groups).means
+        means = closed_forms.moments(batch.rows, groups).means_from(batch.rows[:1].detach())
         moments = torch.cat([covariances, means[:, None]], 1)  # [K, d + 1, d]
         return self.per_class(batch), PairFunction(
             values, moments, np.full(len(groups), width * width)

@@ -47,7 +47,7 @@ class GraphCut(SetFunction):
     def _pair_total(self, batch: Batch, within: float, between: float) -> Scalar:
         """The sum of s over ordered pairs, with one weight within classes and one between."""
         total = weighted_total(
-            batch, self.similarity.phi, Reduction.SUM, PairWeights(within, between)
+            batch, batch, self.similarity.phi, Reduction.SUM, PairWeights(within, between)
         )
         if not self.similarity.shift:
             return total

@@ -70,7 +70,7 @@ class SaturatedCoverage(SetFunction):
             weights = is_below.mul_(ti_weight).add_(information, alpha=mi_weight)
             return weights.add_(ti_weight * saturated + mi_weight * caps, alpha=self.alpha)
 
-        return weighted_total(batch, self.similarity.phi, Reduction.SUM, weigh)
+        return weighted_total(batch, batch, self.similarity.phi, Reduction.SUM, weigh)
 
     def correlation(self, batch: Batch) -> Scalar:
         """f(V) cancels one cap of each row, which may dwarf the rest, so neither is summed."""
@@ -81,7 +81,7 @@ class SaturatedCoverage(SetFunction):
             is_below = torch.lt(sums, self._cap(sums), out=torch.empty_like(sums))
             return is_below.add_(len(sums) - 1 - is_below.sum(0), alpha=self.alpha)
 
-        return weighted_total(batch, self.similarity.phi, Reduction.SUM, weigh)
+        return weighted_total(batch, batch, self.similarity.phi, Reduction.SUM, weigh)
 
 
 def _partners_below(sums: Tensor, cap: Tensor) -> Tensor:

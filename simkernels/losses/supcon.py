@@ -2,15 +2,11 @@
 
 from typing import ClassVar
 
-import numpy as np
-from torch import Tensor
-
 from simkernels import checks
 from simkernels.backends.contract import Contrast
-from simkernels.batch import Batch, Scalar
+from simkernels.batch import Batch, Scalar, upload
 from simkernels.losses.base import Loss
-from simkernels.ops.reductions import contrastive_total
-from simkernels.similarity import Kind, Phi
+from simkernels.ops.reductions import contrast
 
 
 class SupConLoss(Loss):
@@ -37,7 +33,6 @@ class SupConLoss(Loss):
         anchors = counts @ is_anchor
         if not anchors:
             return 0.0
-        phi, shares = Phi(Kind.DOT, 1 / self.temperature), is_anchor / anchors
-        value = contrastive_total(batch, phi, shares, shares / np.minimum(1 - counts, -1))
-        # Rounding can take a loss that has converged below 0.
-        return value.clamp_min_(0) if isinstance(value, Tensor) else max(value, 0.0)
+        weights = upload((is_anchor / anchors).repeat(counts), batch.rows)
+        wanted = None if batch.grad is None else weights
+        return contrast(batch, [batch], 1 / self.temperature, wanted).dot(weights)

@@ -71,7 +71,7 @@ class _TrainingLoss(Loss):
         # A class's squared distances sum to 2 n (n - 1) times its variance.
         within = PairWeights(weights / np.maximum(sizes - 1, 1))
         phi = Phi(Kind.SQUARED_DISTANCE, self._pull * self.variance_weight / 2)
-        return value + weighted_total(batch, phi, Reduction.SUM, within)
+        return value + weighted_total(batch, batch, phi, Reduction.SUM, within)
 
 
 class GraphCutLoss(_TrainingLoss):

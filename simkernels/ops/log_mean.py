@@ -31,7 +31,7 @@ def log_mean_between_classes(
     This must be an objective's first term, since it rescales `batch.grad` once the mean is known.
     """
     grad, smallest = batch.grad, _SMALLEST_MEAN[batch.rows.dtype]
-    mean = weighted_total(batch, phi, reduction, weights)
+    mean = weighted_total(batch, batch, phi, reduction, weights)
     # Unit rows are at most 2 apart. That usually settles it, with no wait for a GPU.
     may_underflow = not unit_length or math.exp(-4 * phi.decay) < smallest
     if may_underflow and known_to_fail(mean < smallest):
@@ -53,14 +53,15 @@ def _in_log_domain(
     exponent = Phi(Kind.SQUARED_DISTANCE, -decay)
     reduction = Reduction.LOGSUMEXP if reduction == Reduction.SUM else reduction
     classes = upload(groups.classes(), rows)
-    log_row, log_column = upload(np.log(weights.stacked(groups)[1:]), rows)
+    log_row, log_column = (upload(np.log(part), rows) for part in weights.arrays(batch, batch)[1:])
 
     def log_terms(table: Tensor, panel: range) -> Tensor:
         own = classes[panel.start : panel.stop]
-        return (table + log_column[:, None] + log_row[own]).scatter_(0, own[None], -math.inf)
+        terms: Tensor = table + log_column[:, None] + log_row[own]
+        return terms.scatter_(0, own[None], -math.inf)
 
     def log_sum(panel: range) -> Tensor:
-        table = backend.class_reduce(rows, groups, exponent, reduction, panel)
+        table = backend.class_reduce(batch, batch, exponent, reduction, panel)
         return log_terms(table.values, panel).logsumexp((0, 1))
 
     def shares(table: Tensor, panel: range) -> Tensor:
@@ -70,5 +71,5 @@ def _in_log_domain(
     log_mean: Tensor = torch.stack([log_sum(panel) for panel in pieces]).logsumexp(0)
     if batch.grad is not None:
         batch.grad.zero_()
-        weighted_total(batch, exponent, reduction, shares)
+        weighted_total(batch, batch, exponent, reduction, shares)
     return log_mean * scale

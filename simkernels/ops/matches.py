@@ -36,7 +36,7 @@ class Matches:
 
     def total(self, weights: PairWeights | Weigh) -> Scalar:
         """The weighted sum of the values, as a term. `weights` may depend on their order only."""
-        return weighted_total(self.batch, self.phi, self.reduction, weights)
+        return weighted_total(self.batch, self.batch, self.phi, self.reduction, weights)
 
     def blocks(self) -> Tensor:
         """[K, K]: entry (a, c) sums the values for class c over the rows of class a."""
@@ -48,7 +48,8 @@ class Matches:
         return class_table(groups, self.phi, self.reduction, wants_grad, rows)
 
     def _weigh(self, weights: PairWeights | Weigh) -> Weigh:
-        return fixed_weights(self.batch, weights) if isinstance(weights, PairWeights) else weights
+        batch = self.batch
+        return fixed_weights(batch, batch, weights) if isinstance(weights, PairWeights) else weights
 
 
 class _CosinesWithZeroRows(Matches):

@@ -4,7 +4,7 @@ Functions named `*_total` are terms of an objective: they add their gradient to 
 The others are differentiable.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, cast
 
@@ -13,21 +13,21 @@ import torch
 from torch import Tensor
 
 from simkernels.backends import backend_for, closed_forms
-from simkernels.backends.contract import Memo, PairWeights, Reduction, Table
+from simkernels.backends.contract import PairWeights, Reduction, Table
 from simkernels.backends.panels import Weigh, panels, total_by_panels
-from simkernels.batch import Array, Batch, Floats, Groups, Scalar, summed, upload
+from simkernels.batch import Array, Batch, Groups, Scalar
 from simkernels.ops.autograd import differentiable
 from simkernels.similarity import Kind, Phi
 
 
 def weighted_total(
-    batch: Batch, phi: Phi, reduction: Reduction, weights: PairWeights | Weigh
+    x: Batch, y: Batch, phi: Phi, reduction: Reduction, weights: PairWeights | Weigh
 ) -> Scalar:
-    """The sum over rows i and classes c of weight(i, c) * reduce(phi(i, j) for j in c)."""
-    backend = backend_for(batch.rows)
+    """The sum over x's rows i and y's classes c of weight(i, c) * reduce(phi(i, j), j in c)."""
+    backend = backend_for(x.rows)
     if reduction == Reduction.LOGSUMEXP or not isinstance(weights, PairWeights):
-        return total_by_panels(backend, batch, phi, reduction, weights)
-    return backend.weighted_total(batch, phi, reduction, weights)
+        return total_by_panels(backend, x, y, phi, reduction, weights)
+    return backend.weighted_total(x, y, phi, reduction, weights)
 
 
 def table_total(
@@ -45,7 +45,7 @@ def table_total(
         total = closed_forms.add_up([total, part.item() if part.is_cpu else part])
         return slopes
 
-    weighted_total(batch, phi, reduction, weigh)  # for its gradient
+    weighted_total(batch, batch, phi, reduction, weigh)  # for its gradient
     return total
 
 
@@ -54,7 +54,6 @@ def row_total(
     phi: Phi,
     reduction: Reduction,
     summarise: Callable[[Array], tuple[Scalar, Array]],
-    memo: Memo | None = None,
 ) -> Scalar:
     """A scalar of `row_reduce`. summarise(values [2, n]) gives it, and its slope in each value."""
     rows, groups, grad = batch.rows, batch.groups, batch.grad
@@ -66,41 +65,28 @@ def row_total(
             return total + ((values - values.detach()) * cast(Tensor, slopes)).sum()
 
         return closed_forms.by_autograd(total_of, rows, grad)
-    backend, memo = backend_for(rows), memo or Memo.for_gradient(grad is not None, reduction)
-    values = backend.row_reduce(rows, groups, phi, reduction, memo)
+    backend = backend_for(rows)
+    values = backend.row_reduce(batch, phi, reduction)
     with np.errstate(all="ignore"):  # as torch does
         total, slopes = summarise(backend.light(values))
     if grad is not None:
         upstream = slopes if isinstance(slopes, Tensor) else torch.from_numpy(slopes)
-        backend.row_reduce_grad(rows, groups, phi, reduction, values, upstream, grad, memo)
+        backend.row_reduce_grad(batch, phi, reduction, values, upstream)
     return total
 
 
-def contrastive_total(batch: Batch, phi: Phi, weights: Floats, rest_weights: Floats) -> Scalar:
-    """The sum over rows i, in class c, of weights[c] * logsumexp(phi(i, j) for j != i), plus
-    rest_weights[c] * the sum of phi(i, j) over the rest of c. It needs two rows.
-    """
-    rows, groups, grad = batch.rows, batch.groups, batch.grad
-    backend, reduction = backend_for(rows), Reduction.LOGSUMEXP
-    memo = Memo.for_gradient(grad is not None, reduction)
-    # With all rows as one class, the rest of a row's class is every other row.
-    values = backend.row_reduce(rows, batch.merged().groups, phi, reduction, memo)
-    upstream = upload(np.array([weights, weights, rest_weights]).repeat(groups.counts, 1), rows)
-    logsumexps = backend.light(values)
-    if grad is not None:
-        logsumexps[1] = logsumexps[0]
-        backend.row_reduce_grad(rows, groups, phi, reduction, values, upstream, grad, memo)
-    rest = PairWeights(rest_weights, with_self=False)
-    with np.errstate(all="ignore"):
-        spread = summed(logsumexps[0] * backend.light(upstream)[0])
-    return spread + backend.weighted_total(Batch(rows, groups), phi, Reduction.SUM, rest)
+def contrast(
+    x: Batch, columns: Sequence[Batch], gain: float, weights: Tensor | None, mirrored: bool = False
+) -> Tensor:
+    """`Backend.contrast`: each row's term. Adds the gradient of their sum under `weights`."""
+    return backend_for(x.rows).contrast(x, columns, gain, weights, mirrored)
 
 
-def farthest_pair(batch: Batch, memo: Memo) -> tuple[float, int, int]:
+def farthest_pair(batch: Batch) -> tuple[float, int, int]:
     """The largest distance between two rows, and those rows' places. It waits for the device."""
-    rows, whole = batch.rows, batch.merged().groups
-    reach, winners = backend_for(rows).class_reduce(
-        rows, whole, Phi(Kind.DISTANCE), Reduction.MAX, range(len(rows)), memo
+    whole = batch.merged()
+    reach, winners = backend_for(batch.rows).class_reduce(
+        whole, whole, Phi(Kind.DISTANCE), Reduction.MAX, range(len(batch.rows))
     )
     assert winners is not None
     if reach.is_cuda:  # both in one wait
@@ -114,15 +100,17 @@ def row_reduce(batch: Batch, phi: Phi, reduction: Reduction) -> Tensor:
     """[2, n]: each row's reduction over the rest of its class, and over the other classes."""
     backend, groups = backend_for(batch.rows), batch.groups
 
-    def pullback(upstream: Tensor, rows: Tensor, values: Tensor, raw: Tensor | None) -> Any:
-        grad, upstream = torch.zeros_like(rows), upstream.contiguous()
-        backend.row_reduce_grad(rows, groups, phi, reduction, values, upstream, grad, Memo(raw))
-        return (grad,)
-
     def forward(wants_grad: bool, rows: Tensor) -> Any:
-        memo = Memo.for_gradient(wants_grad, reduction)
-        values = backend.row_reduce(rows, groups, phi, reduction, memo)
-        return values, pullback, (rows, values, memo and memo.raw)
+        side = Batch(rows, groups)
+        values = backend.row_reduce(side, phi, reduction)
+        names = list(side.kept)
+
+        def pullback(upstream: Tensor, rows: Tensor, values: Tensor, *kept: Tensor) -> Any:
+            side = Batch(rows, groups, torch.zeros_like(rows), dict(zip(names, kept, strict=True)))
+            backend.row_reduce_grad(side, phi, reduction, values, upstream.contiguous())
+            return (side.grad,)
+
+        return values, pullback, (rows, values, *side.kept.values())
 
     return differentiable(forward, batch.rows)
 
@@ -130,7 +118,7 @@ def row_reduce(batch: Batch, phi: Phi, reduction: Reduction) -> Tensor:
 def class_totals(batch: Batch, phi: Phi) -> tuple[Tensor, Tensor]:
     """Each class's sum of phi with itself and with the other classes, [K] each."""
     if phi.has_closed_sums:
-        return closed_forms.class_totals(batch.rows, batch.groups, phi)
+        return closed_forms.class_totals(batch, batch, phi)
     rest, other = row_reduce(batch, phi, Reduction.SUM)
     own = rest + phi.gain if phi.kind == Kind.RBF else rest
     totals = closed_forms.sum_by_class(torch.stack([own, other], 1), batch.groups)
@@ -143,16 +131,17 @@ def class_table(
     """The step to [K, n]: each row's reduction over each class."""
     backend, panel = backend_for(rows), range(rows.shape[0])
 
-    def pullback(upstream: Tensor, rows: Tensor, raw: Tensor | None, *table: Any) -> Any:
-        grad, memo = torch.zeros_like(rows), None if raw is None else Memo(raw)
-        backend.class_reduce_grad(
-            rows, groups, phi, reduction, panel, Table(*table), upstream.contiguous(), grad, memo
-        )
-        return (grad,)
+    side = Batch(rows, groups)
+    table = backend.class_reduce(side, side, phi, reduction, panel)
+    names = list(side.kept)
 
-    memo = Memo.for_gradient(wants_grad, reduction)
-    table = backend.class_reduce(rows, groups, phi, reduction, panel, memo)
-    return table.values, pullback, (rows, memo and memo.raw, *table)
+    def pullback(upstream: Tensor, rows: Tensor, values: Tensor, winners: Any, *kept: Any) -> Any:
+        side = Batch(rows, groups, torch.zeros_like(rows), dict(zip(names, kept, strict=True)))
+        table = Table(values, winners)
+        backend.class_reduce_grad(side, side, phi, reduction, panel, table, upstream.contiguous())
+        return (side.grad,)
+
+    return table.values, pullback, (rows, *table, *side.kept.values())
 
 
 def sum_over_panels(
@@ -190,18 +179,20 @@ def panel_sums(
 
     def pullback(upstream: Tensor, rows: Tensor) -> tuple[Tensor]:
         grad = torch.zeros_like(rows)
+        side = Batch(rows, groups, grad)
         for panel in pieces:
-            table = backend.class_reduce(rows, groups, phi, reduction, panel)
+            table = backend.class_reduce(side, side, phi, reduction, panel)
             with torch.enable_grad():
                 values = table.values.detach().requires_grad_()
                 (weights,) = torch.autograd.grad(summarise(values, panel), values, upstream)
             backend.class_reduce_grad(
-                rows, groups, phi, reduction, panel, table, weights.contiguous(), grad
+                side, side, phi, reduction, panel, table, weights.contiguous()
             )
         return (grad,)
 
+    side = Batch(rows, groups)
     total = sum(
-        summarise(backend.class_reduce(rows, groups, phi, reduction, panel).values, panel)
+        summarise(backend.class_reduce(side, side, phi, reduction, panel).values, panel)
         for panel in pieces
     )
     return total, pullback, (rows,)

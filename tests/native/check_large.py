@@ -19,8 +19,10 @@ def test_a_maximum_over_several_chapters_and_plans_matches_the_reference(set_thr
     problem = Phi(Kind.SQUARED_DISTANCE, -1), Reduction.MAX
     weights = PairWeights(*randn(3, len(groups), seed=1).abs().numpy())
     got, want = (Batch(rows, groups, torch.zeros_like(rows)) for _ in range(2))
-    want_total = reference.weighted_total(want, *problem, weights)
+    want_total = reference.weighted_total(want, want, *problem, weights)
     set_threads(3)
     with cpu.use_instruction_set("baseline"):
-        assert cpu.weighted_total(got, *problem, weights) == pytest.approx(want_total, rel=1e-10)
+        assert cpu.weighted_total(got, got, *problem, weights) == pytest.approx(
+            want_total, rel=1e-10
+        )
     assert_close(got.grad, want.grad, 1e-10, what="gradient")

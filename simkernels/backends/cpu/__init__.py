@@ -3,15 +3,16 @@
 import contextlib
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
-from simkernels.backends.contract import Factoring, Gathered, Memo, PairWeights, Reduction, Table
+from simkernels.backends import closed_forms, reference
+from simkernels.backends.contract import Factoring, Gathered, PairWeights, Reduction, Table
 from simkernels.backends.reference import whole_loss as whole_loss
-from simkernels.batch import IGNORED_LABEL, Array, Batch, Groups, Integers
-from simkernels.similarity import Phi
+from simkernels.batch import IGNORED_LABEL, Array, Batch, Groups, Integers, Scalar
+from simkernels.similarity import Kind, Phi
 
 try:
     import simkernels.backends.cpu._kernels as _kernels
@@ -101,85 +102,103 @@ def pairwise_grad(
     return grads
 
 
-def _memo(
-    memo: Memo | None, rows: Tensor, panel: range | None = None
+def _kept(
+    batch: Batch, phi: Phi, reduction: Reduction, panel: range | None = None
 ) -> tuple[Tensor | None, bool]:
-    """Where a kernel keeps the raw values, and whether they are there already."""
-    size, width = rows.shape
+    """Where a small batch keeps its raw values for the next pass, and whether they are there."""
+    size, width = batch.rows.shape
     # Half of the matrix is ever touched, so this is at most 2 MiB or four times the rows.
-    if memo is None or size > max(1024, 8 * width) or (panel is not None and len(panel) < size):
+    if size > max(1024, 8 * width) or (panel is not None and len(panel) < size):
         return None, False
-    is_filled = memo.raw is not None
-    if not is_filled:
-        memo.raw = rows.new_empty(size, size)
-    return memo.raw, is_filled
+    name = "products" if phi.kind == Kind.DOT else "squared distances"
+    if name in batch.kept:
+        return batch.kept[name], True
+    if reduction == Reduction.MAX:
+        # Its gradient needs only the winners, but one over all rows sets another pass's scale.
+        is_wanted = len(batch.groups) == 1
+    else:
+        is_wanted = batch.grad is not None or batch.rows.requires_grad
+    if is_wanted:
+        batch.kept[name] = batch.rows.new_empty(size, size)
+    return batch.kept.get(name), False
 
 
-def row_reduce(
-    rows: Tensor, groups: Groups, phi: Phi, reduction: Reduction, memo: Memo | None = None
-) -> Tensor:
+def row_reduce(batch: Batch, phi: Phi, reduction: Reduction) -> Tensor:
+    rows, kept = batch.rows, _kept(batch, phi, reduction)
     values = rows.new_empty(2, rows.shape[0])
-    _KERNELS[rows.dtype].row_reduce(rows, groups.offsets, phi, reduction, _memo(memo, rows), values)
+    _KERNELS[rows.dtype].row_reduce(rows, batch.groups.offsets, phi, reduction, kept, values)
     return values
 
 
+def _found(batch: Batch, phi: Phi, panel: range | None = None) -> tuple[Tensor | None, bool]:
+    raw = batch.kept.get("products" if phi.kind == Kind.DOT else "squared distances")
+    is_there = raw is not None and (panel is None or len(panel) == len(raw))
+    return raw if is_there else None, is_there
+
+
 def row_reduce_grad(
-    rows: Tensor,
-    groups: Groups,
-    phi: Phi,
-    reduction: Reduction,
-    values: Tensor,
-    upstream: Tensor,
-    grad: Tensor,
-    memo: Memo | None = None,
+    batch: Batch, phi: Phi, reduction: Reduction, values: Tensor, upstream: Tensor
 ) -> None:
+    rows, kept = batch.rows, _found(batch, phi)
     if reduction == Reduction.LOGSUMEXP and upstream.shape[0] == 2:
         upstream = torch.constant_pad_nd(upstream, (0, 0, 0, 1))
     _KERNELS[rows.dtype].row_reduce_grad(
-        rows, groups.offsets, phi, reduction, _memo(memo, rows), values, upstream, grad
+        rows, batch.groups.offsets, phi, reduction, kept, values, upstream, batch.grad
     )
 
 
-def class_reduce(
-    rows: Tensor,
-    groups: Groups,
-    phi: Phi,
-    reduction: Reduction,
-    panel: range,
-    memo: Memo | None = None,
-) -> Table:
-    values = rows.new_empty(len(groups), len(panel))
+def class_reduce(x: Batch, y: Batch, phi: Phi, reduction: Reduction, panel: range) -> Table:
+    if x is not y:
+        return reference.class_reduce(x, y, phi, reduction, panel)
+    values = x.rows.new_empty(len(y.groups), len(panel))
     winners = torch.empty_like(values, dtype=torch.int32) if reduction == Reduction.MAX else None
-    kept = _memo(memo, rows, panel)
-    _KERNELS[rows.dtype].class_reduce(
-        rows, groups.offsets, phi, reduction, kept, panel.start, values, winners
+    kept = _kept(x, phi, reduction, panel)
+    _KERNELS[values.dtype].class_reduce(
+        x.rows, x.groups.offsets, phi, reduction, kept, panel.start, values, winners
     )
     return Table(values, winners)
 
 
 def class_reduce_grad(
-    rows: Tensor,
-    groups: Groups,
-    phi: Phi,
-    reduction: Reduction,
-    panel: range,
-    table: Table,
-    upstream: Tensor,
-    grad: Tensor,
-    memo: Memo | None = None,
+    x: Batch, y: Batch, phi: Phi, reduction: Reduction, panel: range, table: Table, upstream: Tensor
 ) -> None:
-    kept = _memo(memo, rows, panel)
-    _KERNELS[rows.dtype].class_reduce_grad(
-        rows, groups.offsets, phi, reduction, kept, panel.start, *table, upstream, grad
+    if x is not y or x.grad is None:
+        reference.class_reduce_grad(x, y, phi, reduction, panel, table, upstream)
+        return
+    kept = _found(x, phi, panel)
+    _KERNELS[upstream.dtype].class_reduce_grad(
+        x.rows, x.groups.offsets, phi, reduction, kept, panel.start, *table, upstream, x.grad
     )
 
 
-def weighted_total(batch: Batch, phi: Phi, reduction: Reduction, weights: PairWeights) -> float:
-    rows = batch.rows
-    total: float = _KERNELS[rows.dtype].weighted_total(
-        rows, batch.groups.offsets, phi, reduction, *weights, batch.grad
+def weighted_total(
+    x: Batch, y: Batch, phi: Phi, reduction: Reduction, weights: PairWeights
+) -> Scalar:
+    if x is not y:
+        return reference.weighted_total(x, y, phi, reduction, weights)
+    total: float = _KERNELS[x.rows.dtype].weighted_total(
+        x.rows, x.groups.offsets, phi, reduction, *weights, x.grad
     )
     return total
+
+
+def contrast(
+    x: Batch, columns: Sequence[Batch], gain: float, weights: Tensor | None, mirrored: bool = False
+) -> Tensor:
+    counts = x.groups.counts
+    rest = torch.from_numpy((counts - 1).repeat(counts))
+    firsts = torch.from_numpy(x.groups.offsets[:-1].repeat(counts))
+    is_by_class = weights is None or torch.equal(weights, weights[firsts])
+    if list(columns) != [x] or len(rest) < 2 or not is_by_class:
+        return reference.contrast(x, columns, gain, weights, mirrored)
+    phi, reduction = Phi(Kind.DOT, gain), Reduction.LOGSUMEXP
+    values = row_reduce(x.merged(), phi, reduction)
+    if weights is not None and x.grad is not None:
+        values[1], weights = values[0], weights * (rest > 0)
+        upstream = torch.stack([weights, weights, -weights / rest.clamp_min(1)])
+        row_reduce_grad(x, phi, reduction, values, upstream)
+    positives = gain * closed_forms.row_dots(x.rows, x.groups)[0] / rest
+    return torch.where(rest > 0, values[0] - positives, 0).clamp_min_(0)
 
 
 def ragged_logdet(batch: Batch, phi: Phi, how: Factoring) -> Tensor:

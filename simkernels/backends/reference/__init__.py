@@ -3,6 +3,7 @@
 from torch import Tensor
 
 from simkernels.backends.contract import Recipe
+from simkernels.backends.reference.contrast import contrast
 from simkernels.backends.reference.logdet import cholesky_logdet, ragged_logdet
 from simkernels.backends.reference.pairs import pairwise, pairwise_grad
 from simkernels.backends.reference.reductions import (
@@ -19,6 +20,7 @@ __all__ = [
     "cholesky_logdet",
     "class_reduce",
     "class_reduce_grad",
+    "contrast",
     "gather",
     "group",
     "light",

@@ -6,26 +6,27 @@ import torch
 from torch import Tensor
 
 from simkernels.backends import closed_forms, reference
-from simkernels.backends.contract import Memo, PairWeights, Reduction, Table
-from simkernels.backends.panels import panels, total_by_panels
+from simkernels.backends.contract import PairWeights, Reduction, Table
+from simkernels.backends.panels import larger_rows, panels, total_by_panels
 from simkernels.backends.reference.pairs import is_self, panel_values
-from simkernels.batch import Batch, Groups, Scalar, upload
+from simkernels.batch import Batch, Scalar, upload
 from simkernels.similarity import Kind, Phi
 
 
-def _tiles(rows: Tensor, phi: Phi, span: range) -> Iterator[tuple[range, Tensor]]:
-    for panel in panels(span, len(rows), rows):
-        yield panel, panel_values(rows, None, phi, panel)
+def _tiles(x: Batch, y: Batch, phi: Phi, span: range) -> Iterator[tuple[range, Tensor]]:
+    for panel in panels(span, len(y.rows), larger_rows(x, y)):
+        yield panel, panel_values(x.rows, None if x is y else y.rows, phi, panel)
 
 
 def _add_gradient(
-    rows: Tensor, phi: Phi, span: range, weigh: Callable[[range, Tensor], Tensor], grad: Tensor
+    x: Batch, y: Batch, phi: Phi, span: range, weigh: Callable[[range, Tensor], Tensor]
 ) -> None:
     """Adds the gradient of the pairs' sum, weighted by the constants weigh(panel, phi values)."""
-    leaf = rows.detach().requires_grad_()
-    with closed_forms.inner_graph():
-        for panel, tile in _tiles(leaf, phi, span):
-            grad += torch.autograd.grad(tile, leaf, weigh(panel, tile.detach()))[0]
+    if x.grad is None and y.grad is None:
+        return
+    with closed_forms.as_leaves(x, y) as (x, y):
+        for panel, tile in _tiles(x, y, phi, span):
+            torch.autograd.backward(tile, weigh(panel, tile.detach()))
 
 
 def _parts(panel: range, classes: Tensor) -> Tensor:
@@ -34,12 +35,10 @@ def _parts(panel: range, classes: Tensor) -> Tensor:
     return torch.stack([same & ~is_self(panel, classes), ~same])
 
 
-def row_reduce(
-    rows: Tensor, groups: Groups, phi: Phi, reduction: Reduction, memo: Memo | None = None
-) -> Tensor:
-    classes = upload(groups.classes(), rows)
-    values = rows.new_empty(2, len(rows))
-    for panel, tile in _tiles(rows, phi, range(len(rows))):
+def row_reduce(batch: Batch, phi: Phi, reduction: Reduction) -> Tensor:
+    classes = upload(batch.groups.classes(), batch.rows)
+    values = batch.rows.new_empty(2, len(classes))
+    for panel, tile in _tiles(batch, batch, phi, range(len(classes))):
         parts = _parts(panel, classes)
         values[:, panel.start : panel.stop] = (
             torch.where(parts, tile, 0).sum(2)
@@ -50,39 +49,25 @@ def row_reduce(
 
 
 def row_reduce_grad(
-    rows: Tensor,
-    groups: Groups,
-    phi: Phi,
-    reduction: Reduction,
-    values: Tensor,
-    upstream: Tensor,
-    grad: Tensor,
-    memo: Memo | None = None,
+    batch: Batch, phi: Phi, reduction: Reduction, values: Tensor, upstream: Tensor
 ) -> None:
-    classes = upload(groups.classes(), rows)
+    classes = upload(batch.groups.classes(), batch.rows)
 
     def weigh(panel: range, tile: Tensor) -> Tensor:
-        weights, plain = upstream[:, panel.start : panel.stop, None].tensor_split([2])
+        weights = upstream[:, panel.start : panel.stop, None]
         if reduction == Reduction.LOGSUMEXP:
             weights = weights * (tile - values[:, panel.start : panel.stop, None]).exp()
-            weights[0] += plain.sum(0)
         return torch.where(_parts(panel, classes), weights, 0).sum(0)
 
-    _add_gradient(rows, phi, range(len(rows)), weigh, grad)
+    _add_gradient(batch, batch, phi, range(len(classes)), weigh)
 
 
-def class_reduce(
-    rows: Tensor,
-    groups: Groups,
-    phi: Phi,
-    reduction: Reduction,
-    panel: range,
-    memo: Memo | None = None,
-) -> Table:
+def class_reduce(x: Batch, y: Batch, phi: Phi, reduction: Reduction, panel: range) -> Table:
+    rows, groups = y.rows, y.groups
     if reduction == Reduction.MAX and phi.kind == Kind.RBF:
         # Near 1, exp rounds different distances to one value, so it is applied to the winners.
         nearness = Phi(Kind.SQUARED_DISTANCE, -1.0 if phi.gain >= 0 else 1.0)
-        peaks, nearest = class_reduce(rows, groups, nearness, reduction, panel)
+        peaks, nearest = class_reduce(x, y, nearness, reduction, panel)
         return Table(phi.gain * torch.exp(-phi.decay * peaks.abs()), nearest)
     classes = upload(groups.classes(), rows)
     index = torch.arange(len(rows), dtype=torch.int32, device=rows.device)
@@ -94,7 +79,7 @@ def class_reduce(
             1, classes.expand_as(terms), terms, how, include_self=False
         )
 
-    for piece, tile in _tiles(rows, phi, panel):
+    for piece, tile in _tiles(x, y, phi, panel):
         columns = slice(piece.start - panel.start, piece.stop - panel.start)
         if reduction == Reduction.SUM:
             values[:, columns] = closed_forms.sum_by_class(tile.T, groups)
@@ -111,17 +96,9 @@ def class_reduce(
 
 
 def class_reduce_grad(
-    rows: Tensor,
-    groups: Groups,
-    phi: Phi,
-    reduction: Reduction,
-    panel: range,
-    table: Table,
-    upstream: Tensor,
-    grad: Tensor,
-    memo: Memo | None = None,
+    x: Batch, y: Batch, phi: Phi, reduction: Reduction, panel: range, table: Table, upstream: Tensor
 ) -> None:
-    classes = upload(groups.classes(), rows)
+    classes = upload(y.groups.classes(), y.rows)
 
     def weigh(piece: range, tile: Tensor) -> Tensor:
         columns = slice(piece.start - panel.start, piece.stop - panel.start)
@@ -132,13 +109,15 @@ def class_reduce_grad(
             return weights[:, classes]
         return weights[:, classes] * (tile - table.values[classes, columns].T).exp()
 
-    _add_gradient(rows, phi, panel, weigh, grad)
+    _add_gradient(x, y, phi, panel, weigh)
 
 
-def weighted_total(batch: Batch, phi: Phi, reduction: Reduction, weights: PairWeights) -> Scalar:
+def weighted_total(
+    x: Batch, y: Batch, phi: Phi, reduction: Reduction, weights: PairWeights
+) -> Scalar:
     if reduction == Reduction.SUM and phi.has_closed_sums:
-        return closed_forms.weighted_sum(batch, phi, weights)
-    total = total_by_panels(reference, batch, phi, reduction, weights)
-    if weights.with_self:
+        return closed_forms.weighted_sum(x, y, phi, weights)
+    total = total_by_panels(reference, x, y, phi, reduction, weights)
+    if weights.with_self or x is not y:
         return total
-    return total - closed_forms.self_total(batch.rows, batch.groups, phi, weights)
+    return total - closed_forms.self_total(x, phi, weights)

@@ -1,6 +1,6 @@
 """The contract on Triton kernels, for CUDA tensors. docs/gpu.md describes how they work."""
 
-from simkernels.backends.reference import group, light, transposed
+from simkernels.backends.reference import contrast, group, light, transposed
 from simkernels.backends.triton.by_class import class_reduce, class_reduce_grad
 from simkernels.backends.triton.by_row import row_reduce, row_reduce_grad
 from simkernels.backends.triton.cholesky import cholesky_logdet
@@ -15,6 +15,7 @@ __all__ = [
     "cholesky_logdet",
     "class_reduce",
     "class_reduce_grad",
+    "contrast",
     "gather",
     "group",
     "light",

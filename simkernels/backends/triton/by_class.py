@@ -5,7 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from simkernels.backends.contract import Memo, Reduction, Table
+from simkernels.backends import reference
+from simkernels.backends.contract import Reduction, Table
 from simkernels.backends.triton import winners
 from simkernels.backends.triton.gradient import add_gradient
 from simkernels.backends.triton.launch import Kernel, int32, upload_together
@@ -21,7 +22,7 @@ from simkernels.backends.triton.phi import (
 )
 from simkernels.backends.triton.tile import own_columns, own_rows, raw_tile
 from simkernels.backends.triton.walk import Pairs, Walk, class_layout
-from simkernels.batch import Groups
+from simkernels.batch import Batch, Groups
 from simkernels.similarity import Phi
 
 
@@ -205,14 +206,10 @@ def new_table(rows: Tensor, groups: Groups, reduction: Reduction, length: int) -
     return Table(values, torch.empty_like(values, dtype=torch.int32) if is_max else None)
 
 
-def class_reduce(
-    rows: Tensor,
-    groups: Groups,
-    phi: Phi,
-    reduction: Reduction,
-    panel: range,
-    memo: Memo | None = None,
-) -> Table:
+def class_reduce(x: Batch, y: Batch, phi: Phi, reduction: Reduction, panel: range) -> Table:
+    if x is not y:
+        return reference.class_reduce(x, y, phi, reduction, panel)
+    rows, groups = x.rows, x.groups
     table, pairs = new_table(rows, groups, reduction, len(panel)), Pairs.of(rows, None, phi)
     layout = upload_together(rows, *class_layout(groups))
     fill_table(pairs, pairs.walk(panel), layout, reduction, table)
@@ -220,17 +217,13 @@ def class_reduce(
 
 
 def class_reduce_grad(
-    rows: Tensor,
-    groups: Groups,
-    phi: Phi,
-    reduction: Reduction,
-    panel: range,
-    table: Table,
-    upstream: Tensor,
-    grad: Tensor,
-    memo: Memo | None = None,
+    x: Batch, y: Batch, phi: Phi, reduction: Reduction, panel: range, table: Table, upstream: Tensor
 ) -> None:
-    if not panel:
+    if x is not y:
+        reference.class_reduce_grad(x, y, phi, reduction, panel, table, upstream)
+        return
+    rows, groups, grad = x.rows, x.groups, x.grad
+    if not panel or grad is None:
         return
     if reduction == Reduction.MAX and winners.are_few(groups):
         winners.add_gradient(rows, len(groups), phi, panel, table, upstream, grad)

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from simkernels.backends.contract import Memo, Reduction
+from simkernels.backends.contract import Reduction
 from simkernels.backends.triton.gradient import add_gradient
 from simkernels.backends.triton.launch import Kernel, int32, upload_together
 from simkernels.backends.triton.phi import (
@@ -16,7 +16,7 @@ from simkernels.backends.triton.phi import (
 )
 from simkernels.backends.triton.tile import own_columns, own_rows, raw_tile
 from simkernels.backends.triton.walk import Pairs, class_layout
-from simkernels.batch import Groups
+from simkernels.batch import Batch
 from simkernels.similarity import Phi
 
 
@@ -93,16 +93,11 @@ def _weigh_rows(
     if reduction == LOGSUMEXP:
         straight *= share_of(_by_part(results, count, i[:, None], same), values)
         mirrored *= share_of(_by_part(results, count, j[None, :], same), values)
-    # The third row of `upstream`. Without one, this reads the first and takes it 0 times.
-    twice = 2 * tl.load(settings + 2)
-    plain = twice * tl.load(upstream + twice.to(tl.int64) * count + i)
-    weights = straight + mirrored + tl.where(same, plain[:, None], 0.0)
-    return tl.where(i[:, None] == j[None, :], 0.0, weights)
+    return tl.where(i[:, None] == j[None, :], 0.0, straight + mirrored)
 
 
-def row_reduce(
-    rows: Tensor, groups: Groups, phi: Phi, reduction: Reduction, memo: Memo | None = None
-) -> Tensor:
+def row_reduce(batch: Batch, phi: Phi, reduction: Reduction) -> Tensor:
+    rows, groups = batch.rows, batch.groups
     pairs = Pairs.of(rows, None, phi)
     walk = pairs.walk()
     parts = rows.new_empty(walk.splits, 2, rows.shape[0])
@@ -112,17 +107,9 @@ def row_reduce(
 
 
 def row_reduce_grad(
-    rows: Tensor,
-    groups: Groups,
-    phi: Phi,
-    reduction: Reduction,
-    values: Tensor,
-    upstream: Tensor,
-    grad: Tensor,
-    memo: Memo | None = None,
+    batch: Batch, phi: Phi, reduction: Reduction, values: Tensor, upstream: Tensor
 ) -> None:
+    rows, grad = batch.rows, batch.grad
     pairs = Pairs.of(rows, None, phi)
-    sent = upload_together(
-        rows, *class_layout(groups), int32(rows.shape[0], reduction, len(upstream) == 3)
-    )
+    sent = upload_together(rows, *class_layout(batch.groups), int32(rows.shape[0], reduction))
     add_gradient(pairs, pairs.walk(), _weigh_rows, sent[:2], (values, upstream, sent[2]), grad)

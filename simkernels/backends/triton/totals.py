@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from simkernels.backends import closed_forms
+from simkernels.backends import closed_forms, reference
 from simkernels.backends.contract import PairWeights, Reduction
 from simkernels.backends.panels import panels
 from simkernels.backends.triton import winners
@@ -12,7 +12,7 @@ from simkernels.backends.triton.by_class import add_table_gradient, fill_table, 
 from simkernels.backends.triton.gradient import add_gradient
 from simkernels.backends.triton.launch import int32, upload_together
 from simkernels.backends.triton.walk import Pairs, class_layout
-from simkernels.batch import Batch
+from simkernels.batch import Batch, Scalar
 from simkernels.similarity import Phi
 
 # The closed forms take dozens of launches. Up to this many multiply-adds, which is an estimate,
@@ -33,19 +33,23 @@ def _weigh_classes(
     return tl.where(left_out[:, None] == j[None, :], 0.0, weights)
 
 
-def weighted_total(batch: Batch, phi: Phi, reduction: Reduction, weights: PairWeights) -> Tensor:
+def weighted_total(
+    x: Batch, y: Batch, phi: Phi, reduction: Reduction, weights: PairWeights
+) -> Scalar:
+    if x is not y:
+        return reference.weighted_total(x, y, phi, reduction, weights)
     total = _total_of_sums if reduction == Reduction.SUM else _total_of_maxima
-    return total(batch, phi, weights)
+    return total(x, phi, weights)
 
 
 def _total_of_sums(batch: Batch, phi: Phi, weights: PairWeights) -> Tensor:
     rows, groups = batch.rows, batch.groups
     count, width = rows.shape
-    by_class = weights.stacked(groups)
+    by_class = weights.arrays(batch, batch)
     within = not by_class[1].any()
     visited = int(groups.counts @ groups.counts) if within else count * count
     if phi.has_closed_sums and visited * width > MAX_WORK_TO_WALK:
-        return closed_forms.weighted_sum(batch, phi, weights)
+        return closed_forms.weighted_sum(batch, batch, phi, weights)
     pairs = Pairs.of(rows, None, phi)
     walk = pairs.walk(within=groups if within else None)
     sent = upload_together(rows, *class_layout(groups), *by_class, int32(weights.with_self))
@@ -61,7 +65,7 @@ def _total_of_maxima(batch: Batch, phi: Phi, weights: PairWeights) -> Tensor:
     pairs = Pairs.of(rows, None, phi)
     pieces = list(panels(range(rows.shape[0]), len(groups), rows))
     bounds = (int32(panel.start, len(panel)) for panel in pieces)
-    sent = upload_together(rows, *class_layout(groups), *weights.stacked(groups), *bounds)
+    sent = upload_together(rows, *class_layout(groups), *weights.arrays(batch, batch), *bounds)
     layout, by_class = sent[:2], sent[2:5]
     # Every panel uses the front of the same memory, as a flat array.
     table = new_table(rows, groups, Reduction.MAX, max(map(len, pieces)))
