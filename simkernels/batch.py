@@ -4,6 +4,7 @@ Grouping runs on the host for every device. It is quicker there at training size
 backend plan its launches from the class sizes without waiting for the GPU again.
 """
 
+import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from types import ModuleType
@@ -14,7 +15,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-Labels: TypeAlias = Tensor | NDArray[Any] | Sequence[int] | Sequence[float]
+Labels: TypeAlias = Tensor | NDArray[Any] | Sequence[int] | Sequence[float] | Sequence[str]
 Integers: TypeAlias = NDArray[np.int64]
 Floats: TypeAlias = NDArray[np.float64]
 #: A few numbers for each row or class, in whichever form is cheaper: see `Backend.light`.
@@ -173,63 +174,133 @@ def group(ids: Integers) -> tuple[Integers, Groups]:
     return order, Groups(ids[starts], offsets[1:] - starts, offsets)
 
 
-def sample_labels(shape: Sequence[int], labels: Labels | None) -> Integers:
-    """One checked integer for each sample of embeddings with this shape."""
-    samples = shape[0]
+def sample_labels(
+    shape: Sequence[int],
+    labels: Labels | None,
+    *,
+    lasting: bool = False,
+    names: tuple[str, str] = ("embeddings", "labels"),
+) -> Integers:
+    """One checked integer for each sample of embeddings with this shape.
+
+    Class names are numbered in ascending order. With `lasting`, a name has the same number in every
+    call and process instead. `names` are the two arguments' own, for errors.
+    """
+    samples, (rows, name) = shape[0], names
     if labels is None:
         if len(shape) == 2:
             raise ValueError(
-                "labels is None, but [N, d] embeddings need labels. To make each sample its own "
-                "class, pass embeddings as [B, views, d]."
+                f"{name} is None, but [N, d] {rows} need labels. To make each sample its own "
+                f"class, pass {rows} as [B, views, d]."
             )
         return np.arange(samples)
-    ids = _integers(labels)
-    if ids.ndim == 2 and ids.shape[1] == 1:
-        ids = ids[:, 0]
-    if ids.ndim == 0:
-        raise ValueError(f"labels must be [N], one class for each row, but got the number {ids}.")
-    if ids.ndim != 1:
+    array = _as_array(labels, name)
+    if array.ndim == 2 and array.shape[1] == 1:
+        array = array[:, 0]
+    if array.ndim != 1:
+        came = f"shape {list(array.shape)}" if array.ndim else f"the single value {array}"
         raise ValueError(
-            f"labels must be [N] or [N, 1], one class for each row, but got shape "
-            f"{list(ids.shape)}. Multi-label input is not supported; for one-hot labels, pass "
-            "labels.argmax(1)."
+            f"{name} must be [N] or [N, 1], one class for each row, but got {came}."
+            + _shape_advice(tuple(shape), array, names)
         )
-    if len(ids) != samples:
+    if len(array) != samples:
         unit = "rows" if len(shape) == 2 else "samples"
-        message = f"labels has {len(ids)} entries but embeddings has {samples} {unit}."
-        if len(shape) == 2 and 0 < len(ids) < samples and samples % len(ids) == 0:
-            views = samples // len(ids)
+        message = f"{name} has {len(array)} entries but {rows} has {samples} {unit}."
+        if len(shape) == 2 and 0 < len(array) < samples and samples % len(array) == 0:
+            views = samples // len(array)
             message += (
-                f" For {views} views of each sample, pass embeddings as [{len(ids)}, {views}, d]."
+                f" For {views} views of each sample, pass {rows} as [{len(array)}, {views}, d]."
             )
         raise ValueError(message)
-    return ids
-
-
-def _integers(labels: Labels) -> Integers:
-    if isinstance(labels, Tensor):
-        # NumPy has no bfloat16.
-        array = (labels.float() if labels.dtype == torch.bfloat16 else labels).numpy(force=True)
-    else:
-        try:
-            array = np.asarray(labels)
-            array = np.array(array.tolist()) if array.dtype == object else array
-        except ValueError as error:
-            raise ValueError(
-                "labels must hold one class for each row, but its entries differ in length. "
-                "Multi-label input is not supported."
-            ) from error
     if array.dtype == np.int64:
         return array
+    return _number_names(array, lasting) if array.dtype.kind == "U" else _integers(array, name)
+
+
+def is_text(labels: Labels | None) -> bool:
+    """Whether labels that `sample_labels` has taken are class names."""
+    is_numeric = labels is None or isinstance(labels, Tensor)
+    return not is_numeric and _as_array(labels, "labels").dtype.kind == "U"
+
+
+def _shape_advice(shape: tuple[int, ...], array: NDArray[Any], names: tuple[str, str]) -> str:
+    """What to pass instead, for each thing that labels of this shape may have been meant as."""
+    if array.ndim != 2 or len(array) != shape[0]:
+        return ""
+    (rows, name), advice = names, ""
+    is_binary = array.dtype.kind in "biuf" and np.isin(array, (0, 1)).all()
+    if len(shape) == 3 and array.shape[1] in shape[1:]:
+        if array.shape[1] == shape[1]:
+            advice = f" For a label to each token of [B, T, d], pass {rows}.flatten(0, 1)"
+        else:
+            advice = f" For a label to each step of [B, d, T], pass {rows}.mT.flatten(0, 1)"
+        advice += f" and {name}.flatten()."
+    if is_binary and (array.sum(1) == 1).all():
+        return advice + f" For one-hot labels, pass {name}.argmax(1)."
+    if array.shape == shape and array.dtype.kind == "f" and not is_binary:
+        return (
+            " If these are the embeddings of each row's partner, such as texts for images, call "
+            "sk.InfoNCELoss(symmetric=True)(images, texts)."
+        )
+    return advice or (
+        " Several labels to a row are not supported. To make each combination of them a class, "
+        f"pass torch.as_tensor({name}).unique(dim=0, return_inverse=True)[1]."
+    )
+
+
+def _as_array(labels: Labels | None, name: str) -> NDArray[Any]:
+    if isinstance(labels, Tensor):
+        # NumPy has no bfloat16.
+        return (labels.float() if labels.dtype == torch.bfloat16 else labels).numpy(force=True)
+    try:
+        array = np.asarray(labels)
+        if array.dtype.kind in "biuf" or (array.dtype.kind == "U" and array is labels):
+            return array
+        # NumPy would turn a missing name, such as NaN, into a class called "nan".
+        entries = np.asarray(labels, object)
+        flat = [
+            e.decode("utf-8", "surrogateescape") if isinstance(e, bytes) else e
+            for e in entries.flat
+        ]
+        array = np.array(flat).reshape(entries.shape)
+    except ValueError as error:
+        raise ValueError(
+            f"{name} must hold one class for each row, but its entries differ in length. Several "
+            "labels to a row are not supported. To make each combination of them a class, pass "
+            f"[str(sorted(row)) for row in {name}]."
+        ) from error
+    if any(isinstance(entry, str) for entry in flat):
+        for place, entry in enumerate(flat):
+            if str(entry) != str(IGNORED_LABEL) and not isinstance(entry, str):
+                raise TypeError(
+                    f"{name} holds class names, but entry {place} is {entry!r}. Give that row a "
+                    "name, or -100 to drop it."
+                )
+    return array
+
+
+def _number_names(array: NDArray[np.str_], lasting: bool) -> Integers:
+    names, ids = np.unique(array, return_inverse=True)
+    numbers = np.arange(len(names))
+    if lasting:
+        # Of a million names, two share these 63 bits with a chance of one in 18 million.
+        encoded = (name.encode("utf-8", "surrogatepass") for name in names.tolist())
+        digests = b"".join(hashlib.blake2b(name, digest_size=8).digest() for name in encoded)
+        numbers = (np.frombuffer(digests, "<u8") >> 1).astype(np.int64)
+    numbers[names == str(IGNORED_LABEL)] = IGNORED_LABEL
+    return numbers[ids]
+
+
+def _integers(array: NDArray[Any], name: str) -> Integers:
     if array.dtype.kind not in "biuf":
         raise TypeError(
-            f"labels must be integers of at most 64 bits, but got {array.dtype} values. To number "
-            "other labels, use numpy.unique(labels, return_inverse=True)."
+            f"{name} must be integers of at most 64 bits or class names, but got {array.dtype} "
+            f"values. To use their text as names, pass [str(label) for label in {name}]."
         )
     with np.errstate(invalid="ignore"):
         ids = array.astype(np.int64)
     if (ids != array).any():
         raise ValueError(
-            f"labels must be integers that fit int64, but got {array[ids != array].flat[0]}."
+            f"{name} must be integers that fit int64, but got {array[ids != array].flat[0]}."
         )
     return ids

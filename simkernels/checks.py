@@ -92,11 +92,17 @@ def matching_matrices(names: tuple[str, str], first: object, second: object) -> 
         raise ValueError(f"{both} must be on one device, but got {x.device} and {y.device}.")
 
 
-def embeddings(value: object) -> Tensor:
-    rows = float_tensor("embeddings", value)
+def embeddings(value: object, name: str = "embeddings") -> Tensor:
+    rows = float_tensor(name, value)
     if rows.dim() not in (2, 3) or rows.shape[-1] == 0:
-        raise ValueError(
-            "embeddings must be [N, d] or [B, views, d] with d >= 1, "
-            f"but got shape {list(rows.shape)}."
+        message = (
+            f"{name} must be [N, d] or [B, views, d] with d >= 1, but got shape {list(rows.shape)}."
         )
+        if rows.dim() > 3:
+            message += (
+                f" For a label to each pixel of [B, d, H, W], pass {name}.movedim(1, -1)"
+                ".flatten(0, -2) and labels.flatten(). For a label to each image, pass "
+                f"{name}.flatten(1), or {name}.flatten(2) if the second dimension holds views."
+            )
+        raise ValueError(message)
     return rows

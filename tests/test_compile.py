@@ -374,9 +374,9 @@ def test_an_error_names_its_cause(cause, fullgraph):
         compiled(GRAPH_CUT.run, fullgraph=fullgraph)(*BAD_ARGUMENTS[cause])
 
 
-def test_labels_that_no_tensor_can_hold_get_the_usual_error():
-    with pytest.raises(TypeError, match=r"numpy\.unique"):
-        compiled(GRAPH_CUT.run, fullgraph=False)(Z, ["cat", "dog"] * 6)
+def test_class_names_run_outside_the_graph():
+    got = compiled(GRAPH_CUT.run, fullgraph=False)(Z, ["cat", "dog", "eel"] * 4)
+    assert_close(got, GRAPH_CUT.formula(Z, LABELS), 1e-10)
 
 
 def test_a_block_that_cannot_be_factored_names_its_class():

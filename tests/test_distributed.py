@@ -175,6 +175,13 @@ def test_ignored_rows_are_dropped_even_if_they_fill_a_rank(world):
     check(world, CALL, "eager", parts, z, labels)
 
 
+def test_a_name_means_one_class_on_all_ranks(world):
+    z, labels = draw(CALL)
+    labels = labels.sort().values  # so that the ranks see different names
+    parts = [(rows, [f"class {c}" for c in own]) for rows, own in shares(world, z, labels)]
+    check(world, CALL, "eager", parts, z, labels)
+
+
 @each_mode
 def test_a_bfloat16_gradient_is_rounded_once(world, mode):
     z, labels = draw(CALL, dtype=torch.bfloat16)
@@ -233,7 +240,7 @@ BAD_INPUT = {
     "embeddings must be [N, d]": (Z[0], LABELS),
     "labels is None": (Z, None),
     "embeddings must be a torch.Tensor": (None, LABELS),
-    "labels must be integers": (Z, list("ababab")),
+    "labels must be integers": (Z, [None] * 6),
     "indices_tuple must be None": (Z, LABELS, (LABELS, LABELS, LABELS)),
 }
 # An op cannot take the last three as arguments, so they need a graph break.

@@ -50,9 +50,8 @@ def test_labels_that_do_not_fit_the_rows_are_refused(call):
 @each(LABELLED)
 def test_labels_that_are_not_one_integer_for_each_row_are_refused(call):
     one_hot = torch.nn.functional.one_hot(LABELS)
-    strings = [str(label) for label in LABELS.tolist()]
     floats = [LABELS.float().index_fill(0, LABELS[:1], v) for v in (0.5, torch.nan, torch.inf)]
-    for labels in (one_hot, strings, *floats):
+    for labels in (one_hot, [None] * 11, "abcabcabcab", *floats):
         with refused("labels"):
             call.run(Z, labels)
 

@@ -134,7 +134,7 @@ def _messenger(embeddings: object) -> torch.device | None:
 def _inspect(embeddings: Tensor, labels: Labels | None) -> tuple[_Header, Integers]:
     shape = checks.embeddings(embeddings).shape
     # An empty rank takes its layout from the others, so it may leave the labels out.
-    ids = sample_labels(shape, labels if shape[0] or labels is not None else [])
+    ids = sample_labels(shape, labels if shape[0] or labels is not None else [], lasting=True)
     header = _Header(
         is_valid=True,
         samples=shape[0] if embeddings.numel() else 0,
