@@ -91,7 +91,7 @@ def test_several_panels_and_stretches_of_columns_add_up(
     from simkernels.backends.triton.losses import plan
 
     scale = 4 if triton_backend.device == "cuda" else 1
-    limits = {"PANEL_ENTRIES": 0, "PANEL_ROWS": 32, "LONGEST_SUM": 64, "LONGEST_SPLIT_SUM": 32}
+    limits = {"PANEL_ENTRIES": 0, "PANEL_ROWS": 32, "LONGEST_SUM": 64}
     for name, limit in limits.items():
         monkeypatch.setattr(plan, name, scale * limit)
     sizes = [scale * size for size in SIZES]

@@ -3,12 +3,13 @@
 import torch
 from torch import Tensor
 
-from simkernels.backends.panels import panels
+from simkernels.backends.panels import GPU_ENTRIES, panels
 from simkernels.similarity import Kind, Phi
 
 # The matrix-product form of a squared distance keeps enough digits down to this share of the
 # two rows' squared lengths.
 _CLOSE = 1 / 32
+_DIRECT = "donot_use_mm_for_euclid_dist"
 
 
 def phi_values(x: Tensor, y: Tensor, phi: Phi, identical: Tensor | None = None) -> Tensor:
@@ -31,7 +32,10 @@ def _squared_distances(x: Tensor, y: Tensor, identical: Tensor | None) -> Tensor
     squared = lengths - 2 * (near_x @ near_y.mT)
     trusted = squared >= _CLOSE * lengths
     if not (trusted if identical is None else trusted | identical).all():
-        squared = torch.cdist(x, y, compute_mode="donot_use_mm_for_euclid_dist").square()
+        # On a GPU, the gradient of cdist holds every pair's difference.
+        parts = [x] if x.is_cpu else x.split(max(1, 4 * GPU_ENTRIES // y.numel()), -2)
+        distances = [torch.cdist(part, y, compute_mode=_DIRECT) for part in parts]
+        squared = torch.cat(distances, -2).square()
     return squared if identical is None else squared.masked_fill(identical, 0)
 
 

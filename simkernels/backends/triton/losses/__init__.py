@@ -52,8 +52,6 @@ def whole_loss(z: Tensor, recipe: Recipe) -> WholeLoss | None:
         and _gain(recipe) <= MAX_GAIN
         and not (isinstance(recipe, Volume) and min(count, width) > MAX_VOLUME_SIDE)
         and device.describe(z.device).capability >= 80
-        # With this set, torch refuses a float32 product of float16 matrices.
-        and not torch.backends.cuda.matmul.allow_fp16_accumulation
     )
     return partial(_forward, recipe) if is_served else None
 

@@ -5,8 +5,8 @@ A unit row is `centre + scale * packed / ROW_UNIT`, where `packed` is float16:
 - Half-precision rows are only multiplied by a power of two, so their products are exact. Their
   centre is 0, and their scale lies between 1/2 and 1.
 - Float32 rows are `SPLIT` into a high and a low part, with a scale of 1. Their centre is amid the
-  rows, so that an untrained network's nearly equal outputs keep their digits. The high part has
-  a 1 in column `depth`, so that a product with weights gives the weights' sums there.
+  rows, so that an untrained network's nearly equal outputs keep their digits. Their weighted sums
+  have the sum of the weights in column `depth`.
 
 Arrays have `padded` rows, a multiple of every tile's side, so that no load needs a mask. A row
 that is padding or dropped has a bias of -inf, and so a weight of 0 in every pair.

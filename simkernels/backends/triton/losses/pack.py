@@ -174,7 +174,6 @@ def pack(
         if SPLIT:
             low = (entries - stored).to(tl.float16)
             stored += low.to(tl.float32)
-            high = tl.where(k[None, :] == depth, 1.0, high).to(tl.float16)
             tl.store(packed + padded.to(tl.int64) * stride + at_entries, low, inside)
         tl.store(packed + at_entries, high, inside)
         if grad is not None:

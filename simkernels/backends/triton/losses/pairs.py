@@ -4,7 +4,6 @@ The gradient of a row is a weighted sum of the other rows. Narrow rows keep that
 For wide rows the weights go to a panel in memory, and a matrix product takes the sum.
 """
 
-import triton
 import triton.language as tl
 
 from simkernels.backends.triton.launch import Kernel
@@ -17,6 +16,7 @@ from simkernels.backends.triton.losses.logits import (
     shift_for,
     weight_parts,
 )
+from simkernels.backends.triton.losses.product import add_weighted
 from simkernels.backends.triton.tile import own_columns
 
 # What a walk takes from the pairs.
@@ -24,18 +24,6 @@ CUT_PEAK = tl.constexpr(0)  # the largest logit between two classes
 CUT = tl.constexpr(1)  # the sum of the exponentials between classes, which are also the weights
 CONTRAST_SUMS = tl.constexpr(2)  # each row's SHARE and POSITIVES, and then the value
 CONTRAST = tl.constexpr(3)  # the weights of a contrast
-
-
-@triton.jit
-def _add_weighted(
-    weights: tl.tensor, y: tl.tuple, total: tl.tensor, SPLIT: tl.constexpr
-) -> tl.tensor:
-    if SPLIT:
-        high, low = weight_parts(weights)
-        small = tl.dot(high, y[1], tl.dot(low, y[0]) * (1 / layout.LOW_UNIT))
-        return total + tl.dot(high, y[0], small)
-    else:
-        return tl.dot(weights.to(tl.float16), y[0], total)
 
 
 @Kernel
@@ -144,7 +132,7 @@ def walk_pairs(
             if not SPLIT:
                 weights *= scales[None, :]
             if grad is not None:
-                weighted = _add_weighted(weights, y, weighted, SPLIT)
+                weighted = add_weighted(weight_parts(weights), y, weighted, SPLIT)
             if panel is not None:
                 high, low = weight_parts(weights if SPLIT else weights * row_scales[:, None])
                 tl.store(panel + start + within, high)

@@ -15,7 +15,6 @@ PANEL_ENTRIES = 2**26
 PANEL_ROWS = 4096
 # Tensor cores round their running sums towards zero, so none is left to run over more terms.
 LONGEST_SUM = 2**15
-LONGEST_SPLIT_SUM = 2**12
 
 
 class Tiles(NamedTuple):
@@ -26,6 +25,16 @@ class Tiles(NamedTuple):
     stages: int
     at_once: int  # the programs that fit on one processor
     registers: int | None = None  # the most that a thread may take
+
+    def arguments(self) -> dict[str, Any]:
+        return {
+            "ROWS": self.rows,
+            "COLUMNS": self.columns,
+            "DEPTH": self.depth,
+            "num_warps": self.warps,
+            "num_stages": self.stages,
+            "maxnreg": self.registers,
+        }
 
 
 class Launch(NamedTuple):
@@ -44,29 +53,30 @@ class Plan(NamedTuple):
     without_gradient: Tiles
     with_gradient: Tiles
     nearest: Tiles
+    product: Tiles
     processors: int
 
-    def walk(self, tiles: Tiles, rows: range, columns: int, may_share: bool = True) -> Launch:
-        """Enough programs to fill the GPU, each with a block of `rows` and a share of `columns`."""
-        blocks, steps = len(rows) // tiles.rows, columns // tiles.columns
+    def splits(self, tiles: Tiles, blocks: int, columns: int, may_share: bool) -> int:
+        """How many programs share the columns of each block, so that they fill the GPU."""
         slots = self.processors * tiles.at_once
-        splits = device.split_count(blocks, steps, slots) if may_share else 1
-        arguments = {
-            "row_begin": rows.start,
-            "row_end": rows.stop,
-            "splits": splits,
-            "RESIDENT": self.resident,
-            "ROWS": tiles.rows,
-            "COLUMNS": tiles.columns,
-            "DEPTH": tiles.depth,
-            "num_warps": tiles.warps,
-            "num_stages": tiles.stages,
-            "maxnreg": tiles.registers,
-        }
+        return device.split_count(blocks, columns // tiles.columns, slots) if may_share else 1
+
+    def walk(self, tiles: Tiles, rows: range, columns: int, may_share: bool = True) -> Launch:
+        blocks = len(rows) // tiles.rows
+        splits = self.splits(tiles, blocks, columns, may_share)
+        arguments = tiles.arguments()
+        arguments.update(
+            row_begin=rows.start, row_end=rows.stop, splits=splits, RESIDENT=self.resident
+        )
         return Launch(blocks * splits, arguments)
 
     def panels(self, most_rows: int) -> list[range]:
-        unit = max(self.with_gradient.rows, self.with_gradient.columns, self.nearest.rows)
+        unit = max(
+            self.with_gradient.rows,
+            self.with_gradient.columns,
+            self.nearest.rows,
+            self.product.rows,
+        )
         entries = max(PANEL_ENTRIES, 4 * self.padded * self.depth) // (1 + self.split)
         height = max(unit, min(most_rows, entries // self.padded) // unit * unit)
         return spans(range(self.border or self.padded), height)
@@ -76,14 +86,16 @@ def spans(whole: range, step: int) -> list[range]:
     return [whole[start : start + step] for start in range(0, len(whole), step)]
 
 
-def tiles_for(depth: int, split: bool, capability: int) -> tuple[Tiles, Tiles, Tiles]:
-    """For a walk without a gradient, one with it, and a search for nearest rows."""
+def tiles_for(depth: int, split: bool, capability: int) -> tuple[Tiles, Tiles, Tiles, Tiles]:
+    """For a walk without a gradient, one with it, a search for nearest rows, and a product."""
+    chunk = 64 if depth % 128 else 128
+    product = Tiles(128, 32, chunk, 8, 3, 1) if split else Tiles(128, 64, chunk, 4, 3, 2)
     if depth > (128 if split else 256):
-        wide = Tiles(128, 64, 32, 8, 3, 2) if split else Tiles(128, 128, 64, 8, 3, 2)
-        return wide, wide._replace(columns=64), Tiles(64, 64, 32 if split else 64, 4, 3, 4)
+        wide = Tiles(128, 64, 32, 8, 3, 2) if split else Tiles(128, 64, 64, 4, 3, 2)
+        return wide, wide, Tiles(64, 64, 32 if split else 64, 4, 3, 3), product
     tiles = Tiles(64, 64, depth, 4, 2, 2)
     is_full = depth == (128 if split else 256)
-    return tiles, tiles._replace(columns=32, stages=3) if is_full else tiles, tiles
+    return tiles, tiles._replace(columns=32, stages=3) if is_full else tiles, tiles, product
 
 
 @functools.lru_cache(maxsize=256)
@@ -92,7 +104,7 @@ def plan_for(count: int, pairs: int, width: int, split: bool, where: torch.devic
     if device.INTERPRETED:
         # So small that a batch of a few dozen narrow rows crosses several in each direction.
         unit, chunk, depth = 32, 16, 16 * ceil_div(width, 16)
-        tiles = (Tiles(32, 16, 16, 1, 1, 1),) * 3
+        tiles = (Tiles(32, 16, 16, 1, 1, 1),) * 4
     else:
         unit, chunk, depth = 128, 64, 64 * ceil_div(width, 64)
         if depth == 192 and not split:

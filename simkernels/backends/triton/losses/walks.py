@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 
 from simkernels.backends.contract import LogMean
-from simkernels.backends.triton.losses import layout, pairs
+from simkernels.backends.triton.losses import pairs
 from simkernels.backends.triton.losses import plan as plans
 from simkernels.backends.triton.losses.nearest import walk_nearest
 from simkernels.backends.triton.losses.plan import Tiles, spans
+from simkernels.backends.triton.losses.product import add_panel
 from simkernels.backends.triton.losses.rows import PackedRows
 
 #: The rows and the columns of one launch.
@@ -56,9 +57,10 @@ class Walks:
         panels = self.plan.panels(len(everything)) if wants_grad else [everything]
         launches = [self.plan.walk(self.plan.nearest, rows, len(everything)) for rows in panels]
         sums, done = self.rows.notes.new_empty(sum(launch.programs for launch in launches)), 0
-        memory = self._new_panel(panels[0]) if wants_grad else None
+        panel = self._new_panel(panels[0]) if wants_grad else None
         for rows, launch in zip(panels, launches, strict=True):
-            panel = None if memory is None else _front(memory, rows, everything).zero_()
+            if panel is not None:
+                panel.zero_()
             walk_nearest.launch(
                 launch.programs,
                 sums,
@@ -75,8 +77,8 @@ class Walks:
             )
             done += launch.programs
             if panel is not None:
-                self._add_weighted(panel, rows, everything)
-                self._add_weighted(panel.mT, everything, rows)
+                self._add_panel(panel, (rows, everything), rows, is_turned=False)
+                self._add_panel(panel, (rows, everything), everything, is_turned=True)
         return sums
 
     def _weigh_pairs(self, task: Any, out: Tensor | None, bounds: Tensor | None = None) -> Tensor:
@@ -136,35 +138,39 @@ class Walks:
             )
             done += launch.programs
             if panel is not None:
-                weights = _front(panel, rows, columns)
-                self._add_weighted(weights, rows, columns)
+                self._add_panel(panel, (rows, columns), rows, is_turned=False)
                 if later := columns[max(0, rows.stop - columns.start) :]:
-                    self._add_weighted(weights[:, :, -len(later) :].mT, later, rows)
+                    self._add_panel(panel, (rows, columns), later, is_turned=True)
         return out
 
     def _new_panel(self, rows: range) -> Tensor:
         return self.rows.packed.new_empty(1 + self.plan.split, len(rows), self.plan.padded)
 
-    def _add_weighted(self, weights: Tensor, rows: range, columns: range) -> None:
-        """grad[rows] += weights @ packed[columns], for weights of [parts, rows, columns]."""
-        assert self.rows.grad is not None
-        grad, split = self.rows.grad[rows.start : rows.stop], self.plan.split
-        for span in spans(columns, plans.LONGEST_SPLIT_SUM if split else plans.LONGEST_SUM):
-            left = weights.narrow(2, span.start - columns.start, len(span))
-            right = self.rows.packed[:, span.start : span.stop]
-            _add_product(grad, left[0], right[0])
-            if split:
-                _add_product(grad, left[0], right[1])
-                _add_product(grad, left[1], right[0], 1 / layout.LOW_UNIT.value)
-
-
-def _front(panel: Tensor, rows: range, columns: range) -> Tensor:
-    height, width = len(rows), len(columns)
-    return panel.as_strided((panel.shape[0], height, width), (height * width, width, 1))
-
-
-def _add_product(total: Tensor, left: Tensor, right: Tensor, alpha: float = 1.0) -> None:
-    if total.is_cpu:  # in Triton's interpreter
-        total.addmm_(left.float(), right.float(), alpha=alpha)
-    else:
-        torch.addmm(total, left, right, out_dtype=torch.float32, alpha=alpha, out=total)
+    def _add_panel(self, panel: Tensor, block: Block, sums: range, is_turned: bool) -> None:
+        """Adds to the weighted sums of some of the block's rows or, if turned, of its columns."""
+        plan, tiles, (rows, columns) = self.plan, self.plan.product, block
+        chunks = plan.depth // tiles.depth
+        for terms in spans(rows if is_turned else columns, plans.LONGEST_SUM):
+            blocks = len(sums) // tiles.rows * chunks
+            splits = plan.splits(tiles, blocks, len(terms), self.may_share)
+            add_panel.launch(
+                blocks * splits,
+                panel,
+                packed=self.rows.packed,
+                panel=panel,
+                grad=self.rows.grad,
+                padded=plan.padded,
+                stride=plan.stride,
+                height=len(rows),
+                length=len(columns),
+                panel_row=rows.start,
+                panel_column=columns.start,
+                row_begin=sums.start,
+                column_begin=terms.start,
+                column_end=terms.stop,
+                chunks=chunks,
+                splits=splits,
+                TURNED=is_turned,
+                SPLIT=plan.split,
+                **tiles.arguments(),
+            )
