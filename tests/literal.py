@@ -232,7 +232,7 @@ def graph_cut_loss_terms(loss, z: Tensor, labels: Tensor) -> Tensor:
     exponents = -pairwise_distances(v, squared=True) / (2 * loss.tau**2)
     log_cut = log_weighted_mean(exponents, w[:, None] * w * (kept[:, None] != kept))
     variance = within_class_variance(loss, v, classes)
-    return torch.stack([2 * log_cut, 80 * loss.variance_weight * variance])
+    return torch.stack([2.5 * log_cut, 100 * loss.variance_weight * variance])
 
 
 def facility_location_loss_terms(loss, z: Tensor, labels: Tensor) -> Tensor:
@@ -250,7 +250,7 @@ def logdet_loss_terms(loss, z: Tensor, labels: Tensor) -> Tensor:
     u = v * (8 / loss.jitter * row_weights(loss, v, classes)).sqrt()[:, None]
     own = stack([logdet(u[c] @ u[c].T, 1.0) for c in classes], v).sum()
     whole, variance = logdet(u @ u.T, 1.0), within_class_variance(loss, v, classes)
-    return torch.stack([2.5 * loss.lam * own, -2.5 * whole, 27.5 * loss.variance_weight * variance])
+    return torch.stack([3 * loss.lam * own, -3 * whole, 33 * loss.variance_weight * variance])
 
 
 # The losses of the SCoRe code release

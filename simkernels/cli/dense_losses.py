@@ -39,7 +39,7 @@ def _graph_cut(
     w = _row_weights(n, balance)
     weights = torch.where(labels[:, None] == labels, 0, w[labels, None] * w[labels])
     cut = (_unit_rbf_logits(z, z, tau).exp() * weights).sum() / (1 - (w * n).square().sum())
-    return 2 * cut.log() + 80 * variance_weight * _variance(z, labels, n, w)
+    return 2.5 * cut.log() + 100 * variance_weight * _variance(z, labels, n, w)
 
 
 def _facility_location(
@@ -73,7 +73,7 @@ def _logdet(
     z, n = normalize(z), sizes.to(z.dtype)
     w = _row_weights(n, balance)
     volume = dense.gram_logdet(z * (8 / jitter * w).sqrt()[labels, None])
-    return -2.5 * volume + 27.5 * variance_weight * _variance(z, labels, n, w)
+    return -3 * volume + 33 * variance_weight * _variance(z, labels, n, w)
 
 
 def _with_defaults(formula: Callable[..., Tensor], loss: type[nn.Module]) -> Callable[..., Tensor]:

@@ -17,7 +17,6 @@ from simkernels.ops.logdet import logdet_total
 from simkernels.ops.reductions import weighted_total
 from simkernels.similarity import Kind, Phi, rbf
 
-_BALANCE = 0.5
 _SHARED_SETTINGS = {
     "variance_weight": checks.non_negative,
     "normalize": checks.flag,
@@ -36,6 +35,7 @@ class _TrainingLoss(Loss):
     # size of SupCon's, so that one learning rate suits both.
     _scale: ClassVar[float]
     _pull: ClassVar[float]
+    _usual_balance: ClassVar[float]
 
     def __init__(self, variance_weight: float, normalize: bool, balance: float) -> None:
         super().__init__()
@@ -45,7 +45,8 @@ class _TrainingLoss(Loss):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """A loss that release 0.1.0 stored has no `balance`."""
-        super().__setstate__({"balance": _BALANCE} | state)  # type: ignore[no-untyped-call]
+        state = {"balance": self._usual_balance} | state
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
 
     @property
     def unit_length(self) -> bool:
@@ -75,21 +76,22 @@ class _TrainingLoss(Loss):
 
 
 class GraphCutLoss(_TrainingLoss):
-    """2 log(cut) + 80 variance_weight Var.
+    """2.5 log(cut) + 100 variance_weight Var.
 
     The cut is the mean RBF similarity of two rows in different classes, weighted by w_i w_j.
     `balance` runs from 0, where all rows weigh the same, to 1, where all classes do.
     """
 
     settings: ClassVar = {"tau": checks.positive, **_SHARED_SETTINGS}
-    _scale, _pull = 2.0, 80.0
+    _scale, _pull = 2.5, 100.0
+    _usual_balance = 0.5
 
     def __init__(
         self,
         tau: float = 0.45,
         variance_weight: float = 0.05,
         normalize: bool = True,
-        balance: float = _BALANCE,
+        balance: float = _usual_balance,
     ) -> None:
         super().__init__(variance_weight, normalize, balance)
         self.tau = tau
@@ -117,13 +119,14 @@ class FacilityLocationLoss(_TrainingLoss):
 
     settings: ClassVar = {"tau": checks.positive, **_SHARED_SETTINGS}
     _scale, _pull = 1.5, 37.5
+    _usual_balance = 0.4
 
     def __init__(
         self,
         tau: float = 0.45,
         variance_weight: float = 0.1,
         normalize: bool = True,
-        balance: float = _BALANCE,
+        balance: float = _usual_balance,
     ) -> None:
         super().__init__(variance_weight, normalize, balance)
         self.tau = tau
@@ -141,7 +144,7 @@ class FacilityLocationLoss(_TrainingLoss):
 
 
 class LogDetLoss(_TrainingLoss):
-    """2.5 (lam * the sum of f(C_c) - f(V)) + 27.5 variance_weight Var.
+    """3 (lam * the sum of f(C_c) - f(V)) + 33 variance_weight Var.
 
     f(A) = logdet(I + 8 / jitter * the sum over A of w_i z_i z_i^T), with the w_i of V summing to 1.
     With lam = 1 the first term is LogDet's total correlation. It costs O(N d min(N, d)).
@@ -149,7 +152,8 @@ class LogDetLoss(_TrainingLoss):
     """
 
     settings: ClassVar = {"jitter": checks.positive, "lam": checks.non_negative, **_SHARED_SETTINGS}
-    _scale, _pull = 2.5, 27.5
+    _scale, _pull = 3.0, 33.0
+    _usual_balance = 0.4
 
     def __init__(
         self,
@@ -157,7 +161,7 @@ class LogDetLoss(_TrainingLoss):
         lam: float = 0.0,
         variance_weight: float = 0.2,
         normalize: bool = True,
-        balance: float = _BALANCE,
+        balance: float = _usual_balance,
     ) -> None:
         super().__init__(variance_weight, normalize, balance)
         self.jitter = jitter
