@@ -103,6 +103,9 @@ def call_everything(dtype: torch.dtype, sizes: list[int], width: int, phi: Phi) 
         for reduction in (Reduction.SUM, Reduction.MAX):
             backend.weighted_total(batch, batch, phi, reduction, PairWeights(ones, ones, ones))
         backend.ragged_logdet(batch, phi, Factoring(1.0, 1.0, 0.1))
+    y = Batch(rows.clone(), groups, grad)
+    backend.weighted_total(x, y, phi, Reduction.SUM, PairWeights(ones, ones, ones))
+    backend.contrast(x, [x], 1.0, rows.new_ones(count))
     backend.cholesky_logdet(torch.ones(len(sizes), 3, 3, dtype=dtype), 0.1, None)
 
 

@@ -1,9 +1,10 @@
 """The contract on Triton kernels, for CUDA tensors. docs/gpu.md describes how they work."""
 
-from simkernels.backends.reference import contrast, group, light, transposed
+from simkernels.backends.reference import group, light, transposed
 from simkernels.backends.triton.by_class import class_reduce, class_reduce_grad
 from simkernels.backends.triton.by_row import row_reduce, row_reduce_grad
 from simkernels.backends.triton.cholesky import cholesky_logdet
+from simkernels.backends.triton.contrast import contrast
 from simkernels.backends.triton.dense import pairwise, pairwise_grad
 from simkernels.backends.triton.device import takes
 from simkernels.backends.triton.logdet import ragged_logdet

@@ -5,7 +5,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from simkernels.backends import reference
 from simkernels.backends.contract import Reduction, Table
 from simkernels.backends.triton import winners
 from simkernels.backends.triton.gradient import add_gradient
@@ -117,12 +116,15 @@ def _one_way(
     member: tl.tensor,
     values: tl.tensor,
     REDUCTION: tl.constexpr,
+    MIRRORED: tl.constexpr,
 ) -> tl.tensor:
     """The weight of phi(row, member) through the row's entry for the member's class."""
     found, upstream, panel = terms
-    place, size = row - tl.load(panel), tl.load(panel + 1)
+    place, size = row - tl.load(panel), tl.load(panel + 1 + MIRRORED)
     inside = (place >= 0) & (place < size)
-    entry = tl.load(classes + member).to(tl.int64) * size + tl.where(inside, place, 0)
+    # With two sides only one direction counts, and in the other `member` is no row of `classes`.
+    classes += tl.where(size > 0, member, 0)
+    entry = tl.load(classes).to(tl.int64) * size + tl.where(inside, place, 0)
     if REDUCTION == MAX:
         weights = tl.load(upstream + entry, tl.load(found + entry) == member, 0.0)
     else:
@@ -136,24 +138,24 @@ def _one_way(
 def _weigh_sums(
     layout: tl.tuple, terms: tl.tuple, i: tl.tensor, j: tl.tensor, values: tl.tensor
 ) -> tl.tensor:
-    straight = _one_way(layout[0], terms, i[:, None], j[None, :], values, SUM)
-    return straight + _one_way(layout[0], terms, j[None, :], i[:, None], values, SUM)
+    straight = _one_way(layout[0], terms, i[:, None], j[None, :], values, SUM, 0)
+    return straight + _one_way(layout[0], terms, j[None, :], i[:, None], values, SUM, 1)
 
 
 @triton.jit
 def _weigh_winners(
     layout: tl.tuple, terms: tl.tuple, i: tl.tensor, j: tl.tensor, values: tl.tensor
 ) -> tl.tensor:
-    straight = _one_way(layout[0], terms, i[:, None], j[None, :], values, MAX)
-    return straight + _one_way(layout[0], terms, j[None, :], i[:, None], values, MAX)
+    straight = _one_way(layout[0], terms, i[:, None], j[None, :], values, MAX, 0)
+    return straight + _one_way(layout[0], terms, j[None, :], i[:, None], values, MAX, 1)
 
 
 @triton.jit
 def _weigh_shares(
     layout: tl.tuple, terms: tl.tuple, i: tl.tensor, j: tl.tensor, values: tl.tensor
 ) -> tl.tensor:
-    straight = _one_way(layout[0], terms, i[:, None], j[None, :], values, LOGSUMEXP)
-    return straight + _one_way(layout[0], terms, j[None, :], i[:, None], values, LOGSUMEXP)
+    straight = _one_way(layout[0], terms, i[:, None], j[None, :], values, LOGSUMEXP, 0)
+    return straight + _one_way(layout[0], terms, j[None, :], i[:, None], values, LOGSUMEXP, 1)
 
 
 _WEIGH = {
@@ -187,17 +189,21 @@ def add_table_gradient(
     layout: tuple[Tensor, ...],
     reduction: Reduction,
     panel: range,
-    bounds: Tensor,  # the panel's start and length, on the device
+    bounds: Tensor,  # the panel's start; its length for the rows and the columns, or 0
     table: Table,
     upstream: Tensor,
     grad: Tensor,
 ) -> None:
-    terms = (table.values if table.winners is None else table.winners, upstream, bounds)
+    terms = _terms(table, upstream, bounds)
     add_gradient(pairs, pairs.walk(panel), _WEIGH[reduction], layout, terms, grad)
     # The rows outside the panel take part only as members of their classes.
     for others in (range(panel.start), range(panel.stop, grad.shape[0])):
-        if others:
+        if others and pairs.x is pairs.y:
             add_gradient(pairs, pairs.walk(others, panel), _WEIGH[reduction], layout, terms, grad)
+
+
+def _terms(table: Table, upstream: Tensor, bounds: Tensor) -> tuple[Tensor, ...]:
+    return table.values if table.winners is None else table.winners, upstream, bounds
 
 
 def new_table(rows: Tensor, groups: Groups, reduction: Reduction, length: int) -> Table:
@@ -207,11 +213,9 @@ def new_table(rows: Tensor, groups: Groups, reduction: Reduction, length: int) -
 
 
 def class_reduce(x: Batch, y: Batch, phi: Phi, reduction: Reduction, panel: range) -> Table:
-    if x is not y:
-        return reference.class_reduce(x, y, phi, reduction, panel)
-    rows, groups = x.rows, x.groups
-    table, pairs = new_table(rows, groups, reduction, len(panel)), Pairs.of(rows, None, phi)
-    layout = upload_together(rows, *class_layout(groups))
+    table = new_table(x.rows, y.groups, reduction, len(panel))
+    pairs = Pairs.of(x.rows, None if x is y else y.rows, phi)
+    layout = upload_together(x.rows, *class_layout(y.groups))
     fill_table(pairs, pairs.walk(panel), layout, reduction, table)
     return table
 
@@ -219,15 +223,17 @@ def class_reduce(x: Batch, y: Batch, phi: Phi, reduction: Reduction, panel: rang
 def class_reduce_grad(
     x: Batch, y: Batch, phi: Phi, reduction: Reduction, panel: range, table: Table, upstream: Tensor
 ) -> None:
-    if x is not y:
-        reference.class_reduce_grad(x, y, phi, reduction, panel, table, upstream)
+    if not upstream.numel() or (x.grad is None and y.grad is None):
         return
-    rows, groups, grad = x.rows, x.groups, x.grad
-    if not panel or grad is None:
+    if reduction == Reduction.MAX and winners.are_few(y.groups):
+        winners.add_gradient(x, y, phi, panel, table, upstream)
         return
-    if reduction == Reduction.MAX and winners.are_few(groups):
-        winners.add_gradient(rows, len(groups), phi, panel, table, upstream, grad)
-        return
-    sent = upload_together(rows, *class_layout(groups), int32(panel.start, len(panel)))
-    pairs = Pairs.of(rows, None, phi)
-    add_table_gradient(pairs, sent[:2], reduction, panel, sent[2], table, upstream, grad)
+    size = len(panel)
+    directions = int32(panel.start, size, size * (x is y)), int32(panel.start, 0, size)
+    sent = upload_together(x.rows, *class_layout(y.groups), *directions)
+    pairs, layout = Pairs.of(x.rows, None if x is y else y.rows, phi), sent[:2]
+    if x.grad is not None:
+        add_table_gradient(pairs, layout, reduction, panel, sent[2], table, upstream, x.grad)
+    if y is not x and y.grad is not None:
+        pairs, terms = pairs.flipped(), _terms(table, upstream, sent[3])
+        add_gradient(pairs, pairs.walk(None, panel), _WEIGH[reduction], layout, terms, y.grad)

@@ -87,3 +87,9 @@ def class_layout(groups: Groups) -> tuple[NDArray[np.int32], NDArray[np.int32]]:
     """Each row's class, [n], and each class's first row, [K + 1]."""
     classes = np.arange(len(groups), dtype=np.int32).repeat(groups.counts)
     return classes, groups.offsets.astype(np.int32)
+
+
+def shared_classes(*sides: Groups) -> list[NDArray[np.int32]]:
+    """Each row's class on each side, numbered so that equal labels have equal numbers."""
+    labels = np.unique(np.concatenate([side.labels for side in sides]))
+    return [labels.searchsorted(side.labels).astype(np.int32).repeat(side.counts) for side in sides]

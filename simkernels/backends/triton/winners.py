@@ -8,7 +8,7 @@ from simkernels.backends.contract import Table
 from simkernels.backends.triton.device import ceil_div, describe
 from simkernels.backends.triton.launch import Kernel
 from simkernels.backends.triton.phi import DOT, make_phi, phi_arguments, phi_slope
-from simkernels.batch import Groups
+from simkernels.batch import Batch, Groups
 from simkernels.similarity import Phi
 
 _ROWS, _CHUNK = 16, 128
@@ -26,10 +26,13 @@ def are_few(groups: Groups) -> bool:
 @Kernel
 def _scatter_winners(
     rows: tl.tensor,  # [n, width]
+    columns: tl.tensor,  # [m, width]
     values: tl.tensor,  # [K, R]
     winners: tl.tensor,  # [K, R]
     upstream: tl.tensor,  # [K, R]
-    grad: tl.tensor,  # [n, width]
+    grad: tl.tensor,  # [n, width], or None
+    column_grad: tl.tensor,  # [m, width], or None
+    square: tl.int32,
     width: tl.int32,
     kind: tl.int32,
     gain: tl.float64,
@@ -55,24 +58,21 @@ def _scatter_winners(
             j = tl.load(winners + entry, real, 0).to(tl.int64)
             slope = phi_slope(phi, tl.load(values + entry, real, 0.0))
             weight = tl.load(upstream + entry, real, 0.0) * slope
-            weight = tl.where(j == tl.where(kind == DOT, -1, i), 0.0, weight)
-            y = tl.load(rows + j * width + k, inside, 0.0)
+            weight = tl.where(j == tl.where((kind == DOT) | (square == 0), -1, i), 0.0, weight)
+            y = tl.load(columns + j * width + k, inside, 0.0)
             towards = weight * tl.where(kind == DOT, y, y - x)
             pull += towards
-            back = tl.where(kind == DOT, weight * x, -towards)
-            tl.atomic_add(grad + j * width + k, back, inside & (weight != 0), sem="relaxed")
-        tl.atomic_add(grad + i * width + k, pull, inside, sem="relaxed")
+            if column_grad is not None:
+                back, is_used = tl.where(kind == DOT, weight * x, -towards), inside & (weight != 0)
+                tl.atomic_add(column_grad + j * width + k, back, is_used, sem="relaxed")
+        if grad is not None:
+            tl.atomic_add(grad + i * width + k, pull, inside, sem="relaxed")
 
 
 def add_gradient(
-    rows: Tensor,
-    class_count: int,
-    phi: Phi,
-    panel: range,
-    table: Table,
-    upstream: Tensor,
-    grad: Tensor,
+    x: Batch, y: Batch, phi: Phi, panel: range, table: Table, upstream: Tensor
 ) -> None:
+    rows, class_count = x.rows, len(y.groups)
     blocks = ceil_div(len(panel), _ROWS)
     # It waits on memory, so each processor needs many programs to choose from.
     splits = min(class_count, ceil_div(8 * describe(rows.device).processors, blocks))
@@ -80,10 +80,13 @@ def add_gradient(
         blocks * splits,
         rows,
         rows=rows,
+        columns=y.rows,
         values=table.values,
         winners=table.winners,
         upstream=upstream,
-        grad=grad,
+        grad=x.grad,
+        column_grad=y.grad,
+        square=int(x is y),
         width=rows.shape[1],
         **phi_arguments(phi, rows.dtype),
         panel_start=panel.start,
