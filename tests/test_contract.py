@@ -120,6 +120,13 @@ def check_class_reduce(backend, x, y, phi, reduction, panel) -> None:
     check_added(batches, want, upstream)
 
 
+@each_two
+@pytest.mark.parametrize("phi", [Phi(Kind.DOT), Phi(Kind.RBF, 1.0, 0.7)], ids=["DOT", "RBF"])
+def test_winners_in_large_classes_give_each_side_its_gradient(backend, any_order, x, y, phi):
+    y = Side({2: 41, 5: 30}, 1, y.has_grad)
+    check_class_reduce(backend, x, y, phi, MAX, range(5, 41))
+
+
 each_panel = pytest.mark.parametrize("panel", [range(50), range(5, 41)], ids=["whole", "panel"])
 
 

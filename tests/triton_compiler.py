@@ -69,7 +69,7 @@ def compile_instead_of_running(capability: int) -> dict:
             name += " in_registers" * arguments["IN_REGISTERS"]
         if "DEPTH" in arguments and "SPLIT" in arguments:
             name += f" task={arguments.get('TASK')} split={arguments['SPLIT']}"
-            name += f" depth={arguments['DEPTH']} resident={arguments['RESIDENT']}"
+            name += f" depth={arguments['DEPTH']} resident={arguments.get('RESIDENT')}"
         if "REDUCTION" in arguments:
             name += f" {Reduction(arguments['REDUCTION']).name}"
         compiled[result.hash] = name, result
