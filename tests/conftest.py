@@ -14,6 +14,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import pytest
+import tensor_cores
 import torch
 
 import simkernels as sk
@@ -30,6 +31,7 @@ HAS_TRITON = importlib.util.find_spec("triton") is not None
 # How many of each test's cases the interpreter runs, unless the test's name says otherwise.
 SAMPLE = 5
 IN_FULL = ("test_value_and_gradient_match_the_formula", "dense_torch")
+FILES_IN_FULL = ("test_triton_paths.py", "test_tf32.py", "test_first_call.py")
 MANY_CALLS = ("finite_differences", "tile_edge")
 ASKS_FOR_A_BACKEND = r"(def \w+|usefixtures)\([^)]*\b(\w*backend|target|default_choice)\b"
 
@@ -105,6 +107,7 @@ def hasten_interpreter() -> None:
 def pytest_configure(config):
     if Backend("triton") in BACKENDS:
         hasten_interpreter()
+        tensor_cores.install()
     torch.set_num_threads(1)
     # torch.empty then gives NaN, so an output that a kernel leaves unwritten cannot pass.
     torch.use_deterministic_algorithms(True)
@@ -127,7 +130,7 @@ def too_slow_to_interpret(items) -> set:
     left_out = set()
     for (path, name), group in cases.items():
         left_out.update(item for item in group if item.get_closest_marker("large"))
-        if MODE or path.name == "test_triton_paths.py" or any(part in name for part in IN_FULL):
+        if MODE or path.name in FILES_IN_FULL or any(part in name for part in IN_FULL):
             continue
         # By a hash of the whole name, so that each test takes different calls, the same every run.
         group.sort(key=lambda item: zlib.crc32(item.name.encode()))

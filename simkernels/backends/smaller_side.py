@@ -10,6 +10,7 @@ from torch import Tensor
 from simkernels.backends.closed_forms import covariance_roots, inner_graph
 from simkernels.backends.contract import Factoring
 from simkernels.backends.panels import padded_rows, size_buckets
+from simkernels.backends.precision import for_full_products
 from simkernels.batch import Batch, Groups, Integers, upload
 from simkernels.similarity import Kind, Phi
 
@@ -79,12 +80,16 @@ def stacked_grams(
     how: Factoring,
 ) -> Tensor:
     """logdet(gain X X^T + jitter I) for each X of the stack. `grad` has the stack's shape."""
-    grams = stack @ stack.mT
+    wide = for_full_products(stack)  # inverting a block magnifies its errors
+    grams = (wide @ wide.mT).to(stack.dtype)
     if gain != 1:
         grams *= gain
     grams.diagonal(dim1=1, dim2=2).add_(how.jitter)
     inverses = None if grad is None else torch.empty_like(grams)
     logdets = cholesky_logdet(grams, how.min_pivot, inverses)
     if grad is not None and inverses is not None:
-        grad.baddbmm_(inverses, stack, alpha=2 * gain * how.weight)
+        if wide is stack:
+            grad.baddbmm_(inverses, stack, alpha=2 * gain * how.weight)
+        else:
+            grad.add_(inverses.to(wide) @ wide, alpha=2 * gain * how.weight)
     return logdets

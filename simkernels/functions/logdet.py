@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from simkernels import checks
+from simkernels.backends.precision import for_full_products
 from simkernels.batch import Batch, Integers, Scalar, upload
 from simkernels.functions.by_unions import UnionFunction
 from simkernels.ops.class_pairs import PairFunction, pair_matrix, pair_sum
@@ -128,7 +129,8 @@ class LogDet(UnionFunction):
     def shortcut(self, batch: Batch) -> tuple[Tensor, PairFunction]:
         groups, width = batch.groups, batch.rows.shape[1]
         if not self._adds_products(batch):
-            return blocks_of_matrix(groups, pairwise(self.similarity.phi, batch.rows), self.jitter)
+            matrix = pairwise(self.similarity.phi, for_full_products(batch.rows))
+            return blocks_of_matrix(groups, matrix.to(batch.rows.dtype), self.jitter)
 
         def values(products: Tensor, a: Integers, b: Integers) -> Tensor:
             """A union's Z^T Z is the sum of its classes'."""

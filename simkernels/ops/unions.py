@@ -12,6 +12,7 @@ from torch import Tensor
 from simkernels.backends import backend_for
 from simkernels.backends.closed_forms import add_up
 from simkernels.backends.panels import padded_rows, piece_entries, size_buckets
+from simkernels.backends.precision import for_full_products
 from simkernels.batch import Batch, Groups, Integers, Scalar, upload
 from simkernels.ops.autograd import differentiable
 from simkernels.ops.class_pairs import PairFunction, pair_chunks
@@ -118,14 +119,15 @@ def column_products(rows: Tensor, groups: Groups, jitter: float) -> Tensor:
         for bucket, members in buckets:
             index, padded = padded_rows(rows, members)
             weights = upstream.index_select(0, upload(bucket, rows))
-            grad.index_add_(0, index, (padded @ (weights + weights.mT)).flatten(0, 1))
+            pulls = for_full_products(padded) @ for_full_products(weights + weights.mT)
+            grad.index_add_(0, index, pulls.to(rows.dtype).flatten(0, 1))
         return (grad,)
 
     def forward(wants_grad: bool, rows: Tensor) -> Any:
         products = rows.new_empty(len(groups), rows.shape[1], rows.shape[1])
         for bucket, members in buckets:
-            padded = padded_rows(rows, members)[1]
-            products.index_copy_(0, upload(bucket, rows), padded.mT @ padded)
+            padded = for_full_products(padded_rows(rows, members)[1])
+            products.index_copy_(0, upload(bucket, rows), (padded.mT @ padded).to(rows.dtype))
         products.diagonal(dim1=1, dim2=2).add_(jitter)
         return products, pullback, (rows,)
 

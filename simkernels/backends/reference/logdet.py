@@ -7,6 +7,7 @@ from torch import Tensor
 from simkernels.backends.closed_forms import inner_graph
 from simkernels.backends.contract import Factoring
 from simkernels.backends.panels import size_buckets
+from simkernels.backends.precision import for_full_products
 from simkernels.backends.reference.pairs import phi_values
 from simkernels.backends.smaller_side import SmallerSide
 from simkernels.batch import Batch, upload
@@ -19,9 +20,13 @@ def cholesky_logdet(matrices: Tensor, min_pivot: float, inverses: Tensor | None)
     sound = roots.square() > min_pivot * matrices.diagonal(dim1=1, dim2=2)
     if inverses is not None:
         # Unlike cholesky_inverse, this neither raises on a failed block nor waits for a GPU.
-        eye = torch.eye(matrices.shape[1], dtype=matrices.dtype, device=matrices.device)
+        factors = for_full_products(factors)
+        eye = torch.eye(matrices.shape[1], dtype=factors.dtype, device=matrices.device)
         halves = torch.linalg.solve_triangular(factors, eye, upper=False)
-        torch.matmul(halves.mT, halves, out=inverses)
+        if halves.dtype == inverses.dtype:
+            torch.matmul(halves.mT, halves, out=inverses)
+        else:
+            inverses.copy_(halves.mT @ halves)
     return torch.where((info == 0) & sound.all(1), 2 * roots.log().sum(1), torch.nan)
 
 
@@ -37,7 +42,8 @@ def _by_rows(batch: Batch, phi: Phi, how: Factoring) -> Tensor:
         diagonal = upload(np.where(members >= 0, how.jitter, 1.0), rows)
         padded = rows[index].requires_grad_(grad is not None)
         with inner_graph():
-            blocks = phi_values(padded, padded, phi, eye | padding).masked_fill(padding, 0)
+            wide = for_full_products(padded)
+            blocks = phi_values(wide, wide, phi, eye | padding).to(rows).masked_fill(padding, 0)
         inverses = None if grad is None else torch.empty_like(blocks)
         logdets[upload(bucket, rows)] = cholesky_logdet(
             blocks.detach() + diagonal.diag_embed(), how.min_pivot, inverses

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import triton
 import triton.language as tl
 from torch import Tensor
 
@@ -17,6 +18,18 @@ class Side(NamedTuple):
     lengths: Tensor  # [n]: the squared length of each centred row
 
 
+@triton.jit
+def as_multiplied(x: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    """Under TF32, x rounded to the nearest number that a tensor core reads whole.
+
+    It would drop the other bits, so every product would be too small beside a sum taken from x.
+    """
+    if PRECISION == "tf32":
+        bits = (x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000
+        x = tl.where(x == x, bits.to(tl.float32, bitcast=True), x)  # a NaN could carry into 0
+    return x
+
+
 @Kernel
 def _centre(
     rows: tl.tensor,
@@ -29,6 +42,7 @@ def _centre(
     stride: tl.int32,
     ROWS: tl.constexpr,
     CHUNK: tl.constexpr,
+    PRECISION: tl.constexpr,
 ) -> None:
     i = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
     real = i < count
@@ -42,17 +56,17 @@ def _centre(
             anchors + sample[:, None] * width + k, k < tl.where(anchor_count > 0, width, 0), 0.0
         )
         entries = tl.load(rows + i[:, None] * width + k, real[:, None] & (k < width), 0.0)
-        entries -= tl.sum(sampled * (1 / ROWS), 0)[None, :]
+        entries = as_multiplied(entries - tl.sum(sampled * (1 / ROWS), 0)[None, :], PRECISION)
         tl.store(centred + i[:, None] * stride + k, entries, real[:, None])
         squares += tl.sum(entries * entries, 1)
     tl.store(lengths + i, squares, real)
 
 
-def centre(rows: Tensor, anchors: Tensor | None, chunk: int) -> Side:
+def centre(rows: Tensor, anchors: Tensor | None, chunk: int, precision: str) -> Side:
     """`rows` less a point amid `anchors`, or as they are for None."""
     count, width = rows.shape
     stride = chunk * max(1, ceil_div(width, chunk))
-    if anchors is None and stride == width:
+    if anchors is None and stride == width and precision != "tf32":
         return Side(rows, rows, rows)  # a dot product reads no lengths
     side = Side(rows, rows.new_empty(count, stride), rows.new_empty(count))
     _centre.launch(
@@ -66,5 +80,6 @@ def centre(rows: Tensor, anchors: Tensor | None, chunk: int) -> Side:
         stride=stride,
         ROWS=_ROWS,
         CHUNK=chunk,
+        PRECISION=precision,
     )
     return side

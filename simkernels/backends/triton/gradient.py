@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from simkernels.backends.triton.centre import as_multiplied
 from simkernels.backends.triton.launch import Kernel
 from simkernels.backends.triton.phi import DOT, make_phi, phi_slope, phi_value
 from simkernels.backends.triton.tile import classmates, differences, own_columns, own_rows, raw_tile
@@ -19,9 +20,15 @@ from simkernels.backends.triton.walk import Pairs, Walk
 def _pull(
     weights: tl.tensor, columns: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr
 ) -> tl.tensor:
-    return tl.dot(
-        weights, tl.load(columns), total, input_precision=PRECISION, out_dtype=total.dtype
-    )
+    if PRECISION == "tf32":
+        # Tensor cores round a running sum towards zero, so it is kept outside them, as tf32x3
+        # keeps it. The compiler would fold a plain addition back into the product.
+        total = tl.fma(tl.dot(weights, tl.load(columns), input_precision=PRECISION), 1.0, total)
+    else:
+        total = tl.dot(
+            weights, tl.load(columns), total, input_precision=PRECISION, out_dtype=total.dtype
+        )
+    return total
 
 
 @Kernel
@@ -88,6 +95,7 @@ def _gradient(
                     tl.atomic_add(grad + at, pull, real, sem="relaxed")
                 tl.debug_barrier()
             else:
+                weights = as_multiplied(weights, PRECISION)
                 row_sums += tl.sum(weights, 1)
                 columns = sides[4] + j.to(tl.int64)[:, None] * stride + k
                 if IN_REGISTERS:

@@ -79,6 +79,8 @@ def raw_tile(
         # the gradient's W y - rowsum x cancels, and closer pairs can be trusted.
         if dtype == tl.float64:
             trusted = lengths * (1 / 4096)
+        elif PRECISION == "tf32":  # the rows were rounded, which shows in any close pair's gap
+            trusted = lengths * (1 / 32)
         else:
             harmless = tl.where(kind == RBF, 16 / decay, 0.0)
             trusted = lengths * tl.where(lengths < harmless, 1 / 4096, 1 / 32)

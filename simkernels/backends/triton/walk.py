@@ -38,8 +38,8 @@ class Pairs:
         precision = device.precision_for(x, allow_tf32)
         tiles = device.tiles_for(precision)
         anchors = None if phi.kind == Kind.DOT else x if y is None else y
-        first = centre(x, anchors, tiles.chunk)
-        second = first if y is None else centre(y, anchors, tiles.chunk)
+        first = centre(x, anchors, tiles.chunk, precision)
+        second = first if y is None else centre(y, anchors, tiles.chunk, precision)
         return cls(first, second, phi, precision, tiles)
 
     def flipped(self) -> "Pairs":
