@@ -24,19 +24,19 @@ def invert_in_registers(
     i, j = index[:, None], index[None, :]
     size = tl.load(side).to(tl.int32)
     a = tl.load(matrix + i * size + j, (i < size) & (j < size), 0.0)
-    diagonal = tl.sum(tl.where(i == j, a, 0.0), 0)
-    pivots = tl.full([TILE], 1, a.dtype)
+    # Each entry of the diagonal gives way to its pivot, since two vectors would spill registers.
+    pivots = tl.where(index < size, tl.sum(tl.where(i == j, a, 0.0), 0), 1.0)
     for k in range(size):
         row, column = tl.sum(tl.where(i == k, a, 0.0), 0), tl.sum(tl.where(j == k, a, 0.0), 1)
         pivot = tl.sum(tl.where(index == k, row, 0.0), 0)
-        pivots = tl.where(index == k, pivot, pivots)
+        sound = pivot > tl.maximum(min_pivot * pivots, 0.0)
+        pivots = tl.where(index == k, tl.where(sound, pivot, float("nan")), pivots)
         row = (tl.where(index == k, 1.0, row) / pivot)[None, :]
         a = tl.where(i == k, row, tl.fma(-column[:, None], row, tl.where(j == k, 0.0, a)))
     # Read again, or every entry's address would be kept in registers through the loop.
     size = tl.load(side, volatile=True).to(tl.int32)
     tl.store(matrix + i * size + j, a, (i < size) & (j < size))
-    sound = (pivots > min_pivot * diagonal) & (pivots > 0)
-    return tl.sum(tl.where(sound, tl.log(pivots), float("nan")), 0)
+    return tl.sum(tl.log(pivots), 0)
 
 
 @Kernel
