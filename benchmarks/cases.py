@@ -11,9 +11,9 @@ from pytorch_metric_learning.losses import SupConLoss
 from torch import Tensor
 
 import simkernels as sk
-from benchmarks import peers, peers_contrastive, peers_information, peers_ops
+from benchmarks import peers, peers_information
 from benchmarks.shapes import LOSS_SHAPES, MEASURE_SHAPES, MEMORY_SHAPES, OP_SHAPES, SHAPES, Shape
-from simkernels.cli import dense, dense_losses
+from simkernels.cli import dense, dense_contrastive, dense_losses, dense_ops
 from simkernels.cli.dense import DenseForm
 
 Call = Callable[[Tensor, Tensor], Tensor]
@@ -155,9 +155,9 @@ CASES = (
     ),
     Case(
         "SupConLoss",
-        sk.SupConLoss(peers_contrastive.TEMPERATURE),
-        eager_and_compiled(DenseForm(peers_contrastive.supcon))
-        | {"pytorch-metric-learning": SupConLoss(peers_contrastive.TEMPERATURE)},
+        sk.SupConLoss(dense_contrastive.TEMPERATURE),
+        eager_and_compiled(DenseForm(dense_contrastive.supcon))
+        | {"pytorch-metric-learning": SupConLoss(dense_contrastive.TEMPERATURE)},
         supcon_floor,
         memory_shapes=MEMORY_SHAPES[-1:],
         hand_tuned=["pytorch-metric-learning"],
@@ -166,14 +166,14 @@ CASES = (
         "score.FacilityLocation",
         sk.score.FacilityLocation(),
         LOSS_SHAPES,
-        peers_contrastive.score_facility_location,
+        dense_contrastive.score_facility_location,
     ),
-    against("score.GraphCut", sk.score.GraphCut(), LOSS_SHAPES, peers_contrastive.score_graph_cut),
+    against("score.GraphCut", sk.score.GraphCut(), LOSS_SHAPES, dense_contrastive.score_graph_cut),
     against(
         "score.LogDet",
         sk.score.LogDet(),
         LOSS_SHAPES,
-        peers_contrastive.score_logdet,
+        dense_contrastive.score_logdet,
         dense.padded_classes,
     ),
     information("gcmi", GRAPH_CUT, peers_information.gcmi),
@@ -206,24 +206,26 @@ CASES = (
     both_terms("facility_location_with_mi", FACILITY_LOCATION),
     Case(
         "pairwise_distances",
-        lambda z, labels: sk.ops.pairwise_distances(*peers_ops.halves(z)),
-        {"cdist": peers_ops.distances},
+        lambda z, labels: sk.ops.pairwise_distances(*dense_ops.halves(z)),
+        {"cdist": dense_ops.distances},
         shapes=OP_SHAPES,
     ),
     against(
         "pairwise_similarity",
         lambda z, labels: sk.ops.pairwise_similarity(z, similarity=RBF),
         OP_SHAPES,
-        peers_ops.similarity,
+        dense_ops.similarity,
     ),
-    class_op(sk.ops.class_sums, peers_ops.class_sums, dense.with_sizes),
-    class_op(sk.ops.block_sums, peers_ops.block_sums, dense.with_sizes),
-    class_op(sk.ops.class_max, peers_ops.class_max, dense.maxima_layout),
-    class_op(sk.ops.class_logdet, peers.class_logdets, dense.padded_classes, jitter=peers.JITTER),
+    class_op(sk.ops.class_sums, dense_ops.class_sums, dense.with_sizes),
+    class_op(sk.ops.block_sums, dense_ops.block_sums, dense.with_sizes),
+    class_op(sk.ops.class_max, dense_ops.class_max, dense.maxima_layout),
+    class_op(
+        sk.ops.class_logdet, dense_ops.class_logdets, dense.padded_classes, jitter=peers.JITTER
+    ),
     Case(
         "cholesky_logdet",
-        lambda z, labels: sk.ops.cholesky_logdet(peers_ops.as_matrices(z)),
-        {"cholesky": peers_ops.cholesky_logdet},
+        lambda z, labels: sk.ops.cholesky_logdet(peers.as_matrices(z)),
+        {"cholesky": peers.cholesky_logdet},
         shapes=OP_SHAPES,
     ),
 )

@@ -9,15 +9,11 @@ import torch
 from torch import Tensor
 
 from simkernels.cli import dense
-
-TAU = 1.0
-LAM = 0.5
-JITTER = 0.5
-
-
-def graph_cut(z: Tensor, labels: Tensor) -> Tensor:
-    weights = torch.where(labels[:, None] == labels, LAM - 1, LAM)
-    return (dense.rbf_logits(z, z, TAU).exp() * weights).sum()
+from simkernels.cli.dense_ops import JITTER as JITTER
+from simkernels.cli.dense_ops import LAM as LAM
+from simkernels.cli.dense_ops import TAU as TAU
+from simkernels.cli.dense_ops import class_logdets
+from simkernels.cli.dense_ops import graph_cut as graph_cut
 
 
 def facility_location(z: Tensor, labels: Tensor, sizes: Tensor, members: Tensor | None) -> Tensor:
@@ -71,12 +67,16 @@ def logdet_loop(z: Tensor, labels: Tensor) -> Tensor:
     return torch.stack(terms).sum()
 
 
-def class_logdets(z: Tensor, members: Tensor, real: Tensor) -> Tensor:
-    rows = z.index_select(0, members.flatten()).view(*members.shape, -1)
-    blocks = dense.rbf_logits(rows, rows, TAU).exp() * (real[:, :, None] & real[:, None])
-    # Padding becomes an identity block, which adds nothing to the log-determinant.
-    return dense.logdet(blocks + torch.diag_embed(torch.where(real, JITTER, 1.0)))
-
-
 def logdet_padded(z: Tensor, members: Tensor, real: Tensor) -> Tensor:
     return class_logdets(z, members, real).sum()
+
+
+def as_matrices(z: Tensor) -> Tensor:
+    """The rows as a stack of d x d matrices that are positive definite."""
+    width = z.shape[1]
+    stack = z[: len(z) // width * width].view(-1, width, width)
+    return (stack + stack.mT).add_(torch.eye(width, dtype=z.dtype, device=z.device), alpha=width)
+
+
+def cholesky_logdet(z: Tensor, labels: Tensor) -> Tensor:
+    return dense.logdet(as_matrices(z))

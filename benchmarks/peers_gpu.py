@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from benchmarks.peers_contrastive import is_self
 from simkernels.backends.contract import Contrast, LogMean
 from simkernels.cli import dense
+from simkernels.cli.dense_contrastive import is_self
 
 
 def _classes(z: Tensor, labels: Tensor, k: int) -> tuple[Tensor, Tensor, Tensor]:

@@ -2,23 +2,15 @@
 
 from __future__ import annotations
 
-from functools import partial
-
 import torch
 from torch import Tensor
 
-from benchmarks.peers import JITTER, TAU
 from simkernels.cli import dense
+from simkernels.cli.dense_ops import JITTER, logits, sum_rows
 
 TEMPERATURE = 0.1
 ALPHA = 0.02
 COVARIANCE_JITTER = 1e-3
-
-logits = partial(dense.rbf_logits, tau=TAU)
-
-
-def sum_rows(values: Tensor, labels: Tensor, sizes: Tensor) -> Tensor:
-    return values.new_zeros(len(sizes), values.shape[1]).index_add(0, labels, values)
 
 
 def gcmi(z: Tensor, labels: Tensor) -> Tensor:

@@ -130,6 +130,8 @@ class Table(NamedTuple):
 
 
 class Backend(Protocol):
+    __name__: str
+
     def takes(self, tensor: Tensor) -> bool:
         """Whether it can run on this tensor's device."""
 

@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from simkernels.cli import ciml, demo, info, paper, report
+from simkernels.cli import check, ciml, demo, info, paper, report
 
 app = typer.Typer(
     help="Submodular information measures as fast, differentiable PyTorch losses.",
@@ -15,6 +15,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.add_typer(ciml.app, name="ciml")
+app.command("check")(check.run)
 app.command("demo")(demo.run)
 app.command("info")(info.run)
 app.command("paper")(paper.run)
