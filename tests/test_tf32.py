@@ -87,7 +87,7 @@ LOGDETS = {
     "tall_classes": (calls.class_logdet(DOT, jitter=0.5), (20, 3, 31), 5),
     "tall_unions": (calls.per_pair(sk.LogDet(DOT, jitter=0.5)), (20, 9, 31), 5),
     "flat_unions": (calls.per_pair(sk.LogDet(COSINE, jitter=0.5)), (5, 4, 3, 5, 4), 256),
-    "loss": (calls.default_loss(sk.LogDetLoss(variance_weight=0)), (20, 3, 31), 8),
+    "loss": (calls.default_loss(sk.LogDetLoss(lam=0.5, variance_weight=0)), (20, 3, 31), 8),
 }
 
 
