@@ -7,7 +7,7 @@ from torch import Tensor
 
 from simkernels.backends.contract import Reduction, Table
 from simkernels.backends.triton import winners
-from simkernels.backends.triton.gradient import add_gradient
+from simkernels.backends.triton.gradient import add_gradient, heavy
 from simkernels.backends.triton.launch import Kernel, int32, upload_together
 from simkernels.backends.triton.phi import (
     LOGSUMEXP,
@@ -150,6 +150,7 @@ def _weigh_winners(
     return straight + _one_way(layout[0], terms, j[None, :], i[:, None], values, MAX, 1)
 
 
+@heavy
 @triton.jit
 def _weigh_shares(
     layout: tl.tuple, terms: tl.tuple, i: tl.tensor, j: tl.tensor, values: tl.tensor

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from simkernels.backends.contract import Reduction
-from simkernels.backends.triton.gradient import add_gradient
+from simkernels.backends.triton.gradient import add_gradient, heavy
 from simkernels.backends.triton.launch import Kernel, int32, upload_together
 from simkernels.backends.triton.phi import (
     LOGSUMEXP,
@@ -81,6 +81,7 @@ def _by_part(parts: tl.tensor, count: tl.tensor, rows: tl.tensor, same: tl.tenso
     return tl.where(same, tl.load(parts + rows), tl.load(parts + count + rows))
 
 
+@heavy
 @triton.jit
 def _weigh_rows(
     layout: tl.tuple, terms: tl.tuple, i: tl.tensor, j: tl.tensor, values: tl.tensor

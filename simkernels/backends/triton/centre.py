@@ -25,8 +25,8 @@ def as_multiplied(x: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
     It would drop the other bits, so every product would be too small beside a sum taken from x.
     """
     if PRECISION == "tf32":
-        bits = (x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000
-        x = tl.where(x == x, bits.to(tl.float32, bitcast=True), x)  # a NaN could carry into 0
+        bits = tl.minimum(x.to(tl.int32, bitcast=True), 0x7FFFE000)  # or a NaN would carry into -0
+        x = ((bits + 0x1000) & -0x2000).to(tl.float32, bitcast=True)
     return x
 
 

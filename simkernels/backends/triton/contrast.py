@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from simkernels.backends.triton.gradient import add_gradient
+from simkernels.backends.triton.gradient import add_gradient, heavy
 from simkernels.backends.triton.launch import Kernel, int32, upload_together
 from simkernels.backends.triton.phi import add_exponentials, make_phi, phi_value, share_of
 from simkernels.backends.triton.tile import own_columns, own_rows, raw_tile
@@ -59,6 +59,7 @@ def _contrast(
     tl.store(out + row_end, positives, real)
 
 
+@heavy
 @triton.jit
 def _weigh_contrast(
     layout: tl.tuple, terms: tl.tuple, i: tl.tensor, j: tl.tensor, values: tl.tensor

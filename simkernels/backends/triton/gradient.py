@@ -15,6 +15,8 @@ from simkernels.backends.triton.phi import DOT, make_phi, phi_slope, phi_value
 from simkernels.backends.triton.tile import classmates, differences, own_columns, own_rows, raw_tile
 from simkernels.backends.triton.walk import Pairs, Walk
 
+_HEAVY: set[object] = set()
+
 
 @triton.jit
 def _pull(
@@ -121,6 +123,12 @@ def _gradient(
             tl.atomic_add(grad[:, None] + at + k, pulls, inside, sem="relaxed")
 
 
+def heavy(weigh: triton.JITFunction) -> triton.JITFunction:
+    """Marks a `weigh` with two exponentials a pair, which fits registers on half the columns."""
+    _HEAVY.add(weigh.fn)
+    return weigh
+
+
 def add_gradient(
     pairs: Pairs,
     walk: Walk,
@@ -141,6 +149,9 @@ def add_gradient(
     if own is not None and walk.splits > 1 and torch.are_deterministic_algorithms_enabled():
         copies = own.new_zeros(walk.splits, *own.shape)
     tiles = pairs.tiles
+    columns = tiles.few_columns
+    if weigh.fn in _HEAVY:
+        columns = max(16, columns // 2)  # a product takes no fewer
     in_registers = grad is not None and grad.shape[1] <= 2 * tiles.chunk
     pairs.run(
         _gradient,
@@ -153,7 +164,7 @@ def add_gradient(
         totals=totals,
         weigh=weigh,
         IN_REGISTERS=in_registers,
-        COLUMNS=tiles.columns if grad is None else tiles.few_columns,
+        COLUMNS=tiles.columns if grad is None else columns,
         # A chunk that goes to memory needs registers for its addresses too.
         CHUNK=tiles.chunk if in_registers else tiles.chunk // 2,
     )
