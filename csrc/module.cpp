@@ -45,6 +45,8 @@ std::vector<std::pair<std::string, const Target*>> runnable_targets() {
 using Array = const py::array&;
 using OptionalArray = const std::optional<py::array>&;
 using MemoTuple = std::pair<Tensor, bool>;
+using BatchTuple = std::tuple<Tensor, py::array, py::array, Tensor>;  // rows, offsets, labels, grad
+using OptionalBatch = const std::optional<BatchTuple>&;
 using PhiTuple = std::tuple<int, double, double>;
 
 template <class T>
@@ -70,6 +72,22 @@ Classes classes_of(Array offsets, int64_t rows) {
           std::adjacent_find(data, data + count + 1, std::greater_equal<>()) == data + count + 1,
       "offsets must rise from 0 to the number of rows");
   return {data, count};
+}
+
+template <class T>
+Batch<T> batch_of(const BatchTuple& batch) {
+  const auto& [z, offsets, labels, grad] = batch;
+  const Rows<T> rows = rows_of<T>(z, grad);
+  const Classes classes = classes_of(offsets, rows.count);
+  return {rows, classes, entries<int64_t>(labels, {classes.count})};
+}
+
+// The columns that x meets: y's, or without y its own.
+template <class T>
+Batch<T> columns_of(const Batch<T>& x, OptionalBatch y) {
+  const Batch<T> columns = y ? batch_of<T>(*y) : x;
+  require(x.rows.width == columns.rows.width, "x and y differ in width");
+  return columns;
 }
 
 Phi phi_of(PhiTuple phi) {
@@ -109,8 +127,8 @@ Table<T> table_of(Rows<T> rows, Classes classes, int reduction, int64_t start, T
 }
 
 template <class T>
-Memo<T> memo_of(MemoTuple memo, int64_t rows, Range panel) {
-  require(!memo.first || panel.size() == rows, "only a pass over all rows can use a memo");
+Memo<T> memo_of(MemoTuple memo, int64_t rows, bool is_square = true) {
+  require(!memo.first || is_square, "only a pass over all pairs of one side can use a memo");
   return {optional<T>(memo.first, {rows, rows}), memo.second};
 }
 
@@ -141,7 +159,7 @@ struct WithGil {
 
 // Calls the chosen target's kernel without the GIL.
 template <class T, class Kernel, class... Arguments>
-auto call(Kernel Kernels<T>::*kernel, Arguments... arguments) {
+auto call(Kernel Kernels<T>::* kernel, Arguments... arguments) {
   require(host.parallel_for, "connect() has not been called");
   const Target& chosen = *target;
   const Kernels<T>& kernels = std::get<const Kernels<T>&>(std::tie(chosen.f32, chosen.f64));
@@ -191,44 +209,60 @@ void bind(py::module_ module) {
     const Rows<T> rows = rows_of<T>(z);
     call(&K::row_reduce, rows, classes_of(offsets, rows.count), phi_of(phi),
          reduction_of(reduction, Reduction::kSum, Reduction::kLogSumExp),
-         memo_of<T>(memo, rows.count, {0, rows.count}), entries<T>(values, {2, rows.count}));
+         memo_of<T>(memo, rows.count), entries<T>(values, {2, rows.count}));
   });
   module.def("row_reduce_grad", [](Tensor z, Array offsets, PhiTuple phi, int reduction,
                                    MemoTuple memo, Tensor values, Tensor upstream, Tensor grad) {
     const Rows<T> rows = rows_with_grad<T>(z, grad);
     call(&K::row_reduce_grad, rows, classes_of(offsets, rows.count), phi_of(phi),
          reduction_of(reduction, Reduction::kSum, Reduction::kLogSumExp),
-         memo_of<T>(memo, rows.count, {0, rows.count}), entries<T>(values, {2, rows.count}),
-         entries<T>(upstream, {reduction == int(Reduction::kSum) ? 2 : 3, rows.count}));
+         memo_of<T>(memo, rows.count), entries<T>(values, {2, rows.count}),
+         entries<T>(upstream, {2, rows.count}));
   });
-  module.def("class_reduce", [](Tensor z, Array offsets, PhiTuple phi, int reduction,
-                                MemoTuple memo, int64_t start, Tensor values, Tensor winners) {
-    const Rows<T> rows = rows_of<T>(z);
-    const Classes classes = classes_of(offsets, rows.count);
-    const Table<T> table = table_of(rows, classes, reduction, start, values, winners);
-    call(&K::class_reduce, rows, classes, phi_of(phi), Reduction(reduction),
-         memo_of<T>(memo, rows.count, table.panel), table);
-  });
-  module.def("class_reduce_grad",
-             [](Tensor z, Array offsets, PhiTuple phi, int reduction, MemoTuple memo, int64_t start,
-                Tensor values, Tensor winners, Tensor upstream, Tensor grad) {
-               const Rows<T> rows = rows_with_grad<T>(z, grad);
-               const Classes classes = classes_of(offsets, rows.count);
-               const Table<T> table = table_of(rows, classes, reduction, start, values, winners);
-               call(&K::class_reduce_grad, rows, classes, phi_of(phi), Reduction(reduction),
-                    memo_of<T>(memo, rows.count, table.panel), table,
-                    entries<T>(upstream, {classes.count, table.panel.size()}));
-             });
   module.def(
-      "weighted_total", [](Tensor z, Array offsets, PhiTuple phi, int reduction, py::handle own,
-                           py::handle row, py::handle column, bool with_self, Tensor grad) {
-        const Rows<T> rows = rows_of<T>(z, grad);
-        const Classes classes = classes_of(offsets, rows.count);
-        const PairWeights weights{per_class(own, classes), per_class(row, classes),
-                                  per_class(column, classes), with_self};
-        const bool is_sum =
-            reduction_of(reduction, Reduction::kSum, Reduction::kMax) == Reduction::kSum;
-        return call(is_sum ? &K::sum_total : &K::max_total, rows, classes, phi_of(phi), weights);
+      "class_reduce", [](const BatchTuple& first, OptionalBatch second, PhiTuple phi, int reduction,
+                         MemoTuple memo, int64_t start, Tensor values, Tensor winners) {
+        const Batch<T> x = batch_of<T>(first), y = columns_of(x, second);
+        const Table<T> table = table_of(x.rows, y.classes, reduction, start, values, winners);
+        call(&K::class_reduce, x.rows, second ? &y.rows : nullptr, y.classes, phi_of(phi),
+             Reduction(reduction),
+             memo_of<T>(memo, x.rows.count, !second && table.panel.size() == x.rows.count), table);
+      });
+  module.def("class_reduce_grad", [](const BatchTuple& first, OptionalBatch second, PhiTuple phi,
+                                     int reduction, MemoTuple memo, int64_t start, Tensor values,
+                                     Tensor winners, Tensor upstream) {
+    const Batch<T> x = batch_of<T>(first), y = columns_of(x, second);
+    const Table<T> table = table_of(x.rows, y.classes, reduction, start, values, winners);
+    call(&K::class_reduce_grad, x.rows, second ? &y.rows : nullptr, y.classes, phi_of(phi),
+         Reduction(reduction),
+         memo_of<T>(memo, x.rows.count, !second && table.panel.size() == x.rows.count), table,
+         entries<T>(upstream, {y.classes.count, table.panel.size()}));
+  });
+  module.def("weighted_total", [](const BatchTuple& first, OptionalBatch second, PhiTuple phi,
+                                  int reduction, py::handle own, py::handle row, py::handle column,
+                                  bool with_self) {
+    const Batch<T> x = batch_of<T>(first), y = columns_of(x, second);
+    const PairWeights weights{per_class(own, x.classes), per_class(row, x.classes),
+                              per_class(column, y.classes), with_self};
+    const bool is_sum = reduction_of(reduction, Reduction::kSum,
+                                     second ? Reduction::kSum : Reduction::kMax) == Reduction::kSum;
+    if (second) return call(&K::cross_total, x, y, phi_of(phi), weights);
+    return call(is_sum ? &K::sum_total : &K::max_total, x.rows, x.classes, phi_of(phi), weights);
+  });
+  module.def(
+      "contrast", [](const BatchTuple& rows, const std::vector<std::optional<BatchTuple>>& columns,
+                     double gain, bool mirrored, Tensor weights, Tensor terms) {
+        const Batch<T> x = batch_of<T>(rows);
+        require(!mirrored || (!columns.empty() && columns[0]), "only another side can be mirrored");
+        std::vector<Batch<T>> batches(columns.size());
+        std::vector<const Batch<T>*> sides(columns.size());
+        for (size_t s = 0; s < columns.size(); ++s) {
+          batches[s] = columns_of(x, columns[s]);
+          if (columns[s]) sides[s] = &batches[s];
+        }
+        const int64_t count = x.rows.count + (mirrored ? batches[0].rows.count : 0);
+        call(&K::contrast, x, Columns<T>{sides.data(), int64_t(sides.size())}, gain, mirrored,
+             optional<T>(weights, {count}), entries<T>(terms, {count}));
       });
   module.def("ragged_logdet", [](Tensor z, Array offsets, PhiTuple phi,
                                  std::tuple<double, double, double, bool> factoring, Tensor logdets,

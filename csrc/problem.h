@@ -34,6 +34,20 @@ struct Classes {
   Range operator[](int64_t c) const { return {offsets[c], offsets[c + 1]}; }
 };
 
+// One side of a comparison.
+template <class T>
+struct Batch {
+  Rows<T> rows;
+  Classes classes;
+  const int64_t* labels;  // [classes.count], ascending
+};
+
+template <class T>
+struct Columns {
+  const Batch<T>* const* sides;  // [count], where null stands for the side of the rows
+  int64_t count;
+};
+
 struct PerClass {
   const double* values;  // [K], or null if all classes have the `common` one
   double common;
@@ -82,11 +96,15 @@ struct Kernels {
   void (*row_reduce)(Team, Rows<T>, Classes, Phi, Reduction, Memo<T>, T* values);
   void (*row_reduce_grad)(Team, Rows<T>, Classes, Phi, Reduction, Memo<T>, const T* values,
                           const T* upstream);
-  void (*class_reduce)(Team, Rows<T>, Classes, Phi, Reduction, Memo<T>, Table<T>);
-  void (*class_reduce_grad)(Team, Rows<T>, Classes, Phi, Reduction, Memo<T>, Table<T>,
-                            const T* upstream);
+  void (*class_reduce)(Team, Rows<T> x, const Rows<T>* y, Classes, Phi, Reduction, Memo<T>,
+                       Table<T>);
+  void (*class_reduce_grad)(Team, Rows<T> x, const Rows<T>* y, Classes, Phi, Reduction, Memo<T>,
+                            Table<T>, const T* upstream);
   double (*sum_total)(Team, Rows<T>, Classes, Phi, PairWeights);
   double (*max_total)(Team, Rows<T>, Classes, Phi, PairWeights);
+  double (*cross_total)(Team, Batch<T> x, Batch<T> y, Phi, PairWeights);  // of a sum
+  void (*contrast)(Team, Batch<T> x, Columns<T>, double gain, bool mirrored, const T* weights,
+                   T* terms);
   void (*ragged_logdet)(Team, Rows<T>, Classes, Phi, Factoring, T* logdets);
   void (*cholesky_logdet)(Team, const T* matrices, int64_t count, int64_t size, double min_pivot,
                           T* logdets, T* inverses);

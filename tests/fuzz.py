@@ -67,7 +67,8 @@ class Case(random.Random):
         while left:
             sizes.append(min(left, self.randint(1, self.choice(limits))))
             left -= sizes[-1]
-        return Groups.of_sizes(np.array(sizes, np.int64))
+        labels = sorted(self.sample(range(len(sizes) + self.choice([0, 1, 9])), len(sizes)))
+        return Groups.of_sizes(np.array(sizes, np.int64), np.array(labels, np.int64))
 
     def randn(self, *shape: int) -> Tensor:
         return randn(*shape, seed=self.getrandbits(32)).to(self.dtype)
@@ -94,6 +95,17 @@ class Case(random.Random):
         groups = self.groups()
         return self.rows(int(groups.offsets[-1])), groups
 
+    def side(self) -> Batch:
+        rows, groups = self.batch()
+        return Batch(rows, groups, self.grads(rows)[0] if self.random() < 0.8 else None)
+
+    def sides(self) -> tuple[Batch, Batch]:
+        """One side twice, or two that may have rows in common."""
+        x, y = self.side(), self.side()
+        shared = min(len(x.rows), len(y.rows), self.choice([0, 0, 1, 50]))
+        y.rows[:shared] = x.rows[:shared]
+        return x, self.choice([x, y])
+
     def grads(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         """For the kernel and for the reference. They hold something, since a kernel must add."""
         grad = self.randn(*rows.shape) / 100
@@ -114,6 +126,25 @@ class Case(random.Random):
 
     def check_gradient(self, got: Tensor, want: Tensor, size: float | None = None) -> None:
         assert_close(got, want, GRADIENT_TOLERANCE[self.dtype], size, "gradient")
+
+    def check_gradients(self, sides: Sequence[Batch], wide: Sequence[Batch]) -> None:
+        for side, want in zip(sides, wide, strict=True):
+            if side.grad is not None:
+                self.check_gradient(side.grad, want.grad)
+
+
+def in_float64(*sides: Batch) -> list[Batch]:
+    """Copies for the reference. A side that is listed twice stays one."""
+    copies = {side: Batch(side.rows.double(), side.groups) for side in sides}
+    for side, copy in copies.items():
+        copy.grad = None if side.grad is None else side.grad.double().clone()
+    return [copies[side] for side in sides]
+
+
+def with_rows(x: Batch, y: Batch, x_rows: Tensor, y_rows: Tensor) -> tuple[Batch, Batch]:
+    """The same classes, with no gradient."""
+    first = Batch(x_rows, x.groups)
+    return first, first if x is y else Batch(y_rows, y.groups)
 
 
 def group(case: Case) -> None:
@@ -194,36 +225,42 @@ def row_reduce(case: Case) -> None:
 
 
 def class_reduce(case: Case) -> None:
-    rows, groups = case.batch()
-    reduction, (grad, want_grad) = case.choice(list(Reduction)), case.grads(rows)
-    ends = sorted(case.randint(0, len(rows)) for _ in range(2))
-    panel = case.choice([range(len(rows)), range(*ends)])
-    problem, batch = (case.phi, reduction, panel), Batch(rows, groups, grad)
-    table = case.run(cpu.class_reduce, batch, batch, *problem)
+    (x, y), reduction = case.sides(), case.choice(list(Reduction))
+    wide = in_float64(x, y)
+    ends = sorted(case.randint(0, len(x.rows)) for _ in range(2))
+    panel = case.choice([range(len(x.rows)), range(*ends)])
+    problem = case.phi, reduction, panel
+    table = case.run(cpu.class_reduce, x, y, *problem)
     upstream = case.randn(*table.values.shape)
-    case.run(cpu.class_reduce_grad, batch, batch, *problem, table, upstream)
+    case.run(cpu.class_reduce_grad, x, y, *problem, table, upstream)
     if reduction == MAX:  # callers index by the winners, so even hostile rows must give real ones
-        assert (np.arange(len(groups)) == groups.classes()[table.winners.numpy()].T).all()
+        assert (np.arange(len(y.groups)) == y.groups.classes()[table.winners.numpy()].T).all()
     if case.is_hostile:
         return
 
-    def expect(rows, phi):
-        return reference.class_reduce(*[Batch(rows, groups)] * 2, phi, reduction, panel).values
+    def expect(x_rows, y_rows, phi):
+        sides = with_rows(x, y, x_rows, y_rows)
+        return reference.class_reduce(*sides, phi, reduction, panel).values
 
-    want = expect(rows.double(), case.phi)
-    sizes = case.term_sizes(expect, want, rows) + (reduction == LOGSUMEXP)
+    want = expect(wide[0].rows, wide[1].rows, case.phi)
+    sizes = case.term_sizes(expect, want, x.rows, y.rows) + (reduction == LOGSUMEXP)
     case.check_value(table.values, want, sizes)
     if reduction == MAX:  # of tied rows any may win, so the gradient follows the kernel's choice
-        pairs = reference.pairwise(rows.double(), None, case.phi)[:, panel.start : panel.stop]
+        pairs = all_pairs(case, *wide)[:, panel.start : panel.stop]
         case.check_value(pairs.gather(0, table.winners.long()), want, sizes)
-    want_table = Table(want, table.winners)
-    wide = Batch(rows.double(), groups, want_grad)
-    reference.class_reduce_grad(wide, wide, *problem, want_table, upstream.double())
-    case.check_gradient(grad, want_grad)
+    reference.class_reduce_grad(*wide, *problem, Table(want, table.winners), upstream.double())
+    case.check_gradients((x, y), wide)
 
 
-def has_ties(case: Case, rows: Tensor, groups: Groups) -> bool:
-    pairs = reference.pairwise(rows.double(), None, case.phi)
+def all_pairs(case: Case, x: Batch, y: Batch) -> Tensor:
+    """[m, n]"""
+    return reference.pairwise(y.rows, None if x is y else x.rows, case.phi)
+
+
+def has_ties(case: Case, x: Batch, y: Batch) -> bool:
+    pairs, groups = all_pairs(case, x, y), y.groups
+    if not pairs.numel():
+        return False
     blocks = [block for block in pairs.split(groups.counts.tolist()) if len(block) > 1]
     gaps = (-block.topk(2, dim=0).values.diff(dim=0).max() for block in blocks)
     return any(gap < VALUE_TOLERANCE[case.dtype] for gap in gaps)
@@ -234,32 +271,49 @@ def scalar(value) -> Tensor:
 
 
 def weighted_total(case: Case) -> None:
-    rows, groups = case.batch()
-    reduction, (grad, want_grad) = case.choice([SUM, MAX]), case.grads(rows)
-    by_class = case.randn(3, len(groups)).double().numpy()
+    (x, y), reduction = case.sides(), case.choice([SUM, MAX])
+    wide = in_float64(x, y)
+    by_class = [case.randn(len(side.groups)).double().numpy() for side in (x, x, y)]
     # A weight may be one number, and the closed sums have a shortcut where no pair crosses classes.
-    given = [case.choice([weights, weights, weights, 0.0, 0.7]) for weights in by_class]
+    given = [case.choice([weights, weights, 0.0, 0.7]) for weights in by_class]
     weights = PairWeights(*given, with_self=reduction == MAX or case.random() < 0.5)
     totals = [
-        case.run(
-            cpu.weighted_total, *[Batch(rows, groups, wanted)] * 2, case.phi, reduction, weights
-        )
-        for wanted in (None, grad)
+        case.run(cpu.weighted_total, *sides, case.phi, reduction, weights)
+        for sides in (with_rows(x, y, x.rows, y.rows), (x, y))
     ]
     if case.is_hostile:
         return
 
-    def sum_of_sizes(rows, phi):
-        sizes = PairWeights(*map(abs, given))
-        return scalar(reference.weighted_total(*[Batch(rows, groups)] * 2, phi, reduction, sizes))
+    def sum_of_sizes(x_rows, y_rows, phi):
+        sides, sizes = with_rows(x, y, x_rows, y_rows), PairWeights(*map(abs, given))
+        return scalar(reference.weighted_total(*sides, phi, reduction, sizes))
 
-    wide = Batch(rows.double(), groups, want_grad)
-    want = scalar(reference.weighted_total(wide, wide, case.phi, reduction, weights))
-    size = case.term_sizes(sum_of_sizes, sum_of_sizes(wide.rows, case.phi), rows)
+    want = scalar(reference.weighted_total(*wide, case.phi, reduction, weights))
+    size = sum_of_sizes(wide[0].rows, wide[1].rows, case.phi)
+    size = case.term_sizes(sum_of_sizes, size, x.rows, y.rows)
     for total in totals:
         case.check_value(scalar(total), want, size)
-    if reduction == SUM or not has_ties(case, rows, groups):
-        case.check_gradient(grad, want_grad)
+    if reduction == SUM or not has_ties(case, *wide):
+        case.check_gradients((x, y), wide)
+
+
+def contrast(case: Case) -> None:
+    x, *others = sides = [case.side() for _ in range(3)]
+    for side in [] if case.is_hostile else sides:
+        side.rows = torch.nn.functional.normalize(side.rows - case.offset)
+    columns = case.choice([[x], others[:1], case.sample(sides, case.randint(1, 3))])
+    mirrored, gain = columns[0] is not x and case.random() < 0.5, case.choice([0.5, 10.0, 60.0])
+    wide = in_float64(x, *columns)
+    upstream = case.randn(len(x.rows) + mirrored * len(columns[0].rows))
+    found = [
+        case.run(cpu.contrast, x, columns, gain, given, mirrored) for given in (None, upstream)
+    ]
+    if case.is_hostile:
+        return
+    want = reference.contrast(wide[0], wide[1:], gain, upstream.double(), mirrored)
+    for terms in found:
+        case.check_value(terms, want, want + gain)
+    case.check_gradients((x, *columns), wide)
 
 
 def check_logdets(case: Case, got: Tensor, want: Tensor, sizes: Tensor) -> None:
@@ -315,6 +369,7 @@ CHECKS = [
     row_reduce,
     class_reduce,
     weighted_total,
+    contrast,
     ragged_logdet,
     cholesky_logdet,
 ]

@@ -73,7 +73,7 @@ def wrong_versions(value) -> list:
         wrong += [value[:0], value[:-1].copy(), value[::-1], value[::-1].copy(), value[None]]
         wrong += [value + 1, value - 1, value * 0, value * 2**40, np.repeat(value, 2)]
         wrong += [value.astype(np.int8), np.zeros((), value.dtype), value.tolist()]
-    elif isinstance(value, tuple):
+    elif isinstance(value, tuple | list):
         wrong += [value[:-1], *with_one_wrong(value)]
     elif isinstance(value, float):
         wrong += [math.nan, math.inf, -1e300, 0.0]
@@ -91,7 +91,7 @@ def with_one_wrong(values: tuple) -> list[tuple]:
 
 
 def copied(value):
-    if isinstance(value, tuple):
+    if isinstance(value, tuple | list):
         return tuple(map(copied, value))
     return value.clone() if isinstance(value, Tensor) and value.is_cpu else value
 

@@ -35,6 +35,7 @@ SK_INLINE void pull_columns(const T* row, T* grad, Matrix<const T> others, Links
 // each of its ends: that reads twice as much as updating both ends at once, but is faster.
 template <class T, class LinksOf>
 void pull(Phi phi, Rows<T> rows, Rows<T> others, LinksOf links_of) {
+  if (!rows.grad) return;
   const int64_t width = rows.width;
   with_flag(phi.kind == Kind::kDot, [&](auto is_dot) SK_LAMBDA {
     constexpr bool kIsDot = decltype(is_dot)::value;

@@ -10,8 +10,8 @@ struct DenseWalk {
   DenseWalk(Team team, Rows<T> x, const Rows<T>* y, Phi phi)
       : columns(y ? y->count : x.count),
         walk(team_for_pairs(team, double(x.count) * columns, x.width), phi),
-        down(walk.add(x, {0, x.count}, {}, !y)),
-        across(y ? walk.add(*y, {0, y->count}, {}, false) : down) {}
+        down(walk.add(x, {0, x.count}, {}, y ? Sharing::kWithOthers : Sharing::kWithItself)),
+        across(y ? walk.add(*y, {0, y->count}, {}, Sharing::kWithOthers) : down) {}
 
   // The tile's part of a dense [x.count, columns] array.
   template <class V>

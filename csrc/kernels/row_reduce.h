@@ -175,7 +175,7 @@ double sum_over_pairs(Team team, Rows<T> rows, Classes classes, Phi phi, Memo<T>
     });
     totals[pairs.walk.number_of(tile.down)] += tile.is_diagonal() ? total / 2 : total;
     tile.set_diagonal(0);
-    if (rows.grad) tile.add_gradient();
+    tile.add_gradient();
   });
   return std::accumulate(totals.begin(), totals.end(), 0.0);
 }
@@ -207,7 +207,7 @@ void row_reduce_grad(Team team, Rows<T> rows, Classes classes, Phi phi, Reductio
                      Memo<T> memo, const T* values, const T* upstream) {
   const int64_t n = rows.count;
   const bool is_sum = reduction == Reduction::kSum;
-  const std::vector<T> weights = padded_copy(upstream, (is_sum ? 2 : 3) * n);
+  const std::vector<T> weights = padded_copy(upstream, 2 * n);
   if (is_sum) {
     const std::vector<T> ones(n + kLanes<T>, 1);
     sum_over_pairs(team, rows, classes, phi, memo, weights.data(), weights.data() + n, ones.data());
@@ -236,8 +236,7 @@ void row_reduce_grad(Team team, Rows<T> rows, Classes classes, Phi phi, Reductio
             };
             const Vec<T> weight =
                 of_i(weight_i) * share(of_i(peak_i)) + of_j(weight_j) * share(of_j(peak_j));
-            const Vec<T> plain = weight_i[2 * n + i] + load(weight_j + 2 * n + j);
-            return lanes_phi.slope(value) * pick(i, j, weight + plain, weight);
+            return lanes_phi.slope(value) * weight;
           });
         });
       });

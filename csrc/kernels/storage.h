@@ -34,7 +34,8 @@ class Buffer {
 
 // A Buffer that leaves its memory to the thread's next one. The allocator hands blocks of this size
 // back to the system, and faulting them in again can take as long as a small batch's whole product.
-template <class T>
+// Each `Owner` has a spare of its own.
+template <class T, class Owner = void>
 class ReusedBuffer {
  public:
   ReusedBuffer() : buffer_(std::exchange(spare(), {})) {}

@@ -40,6 +40,7 @@ namespace {
 #include "rows.h"
 #include "tile.h"
 #include "walk.h"
+#include "sweep.h"
 #include "pairwise.h"
 #include "closed_sums.h"
 #include "row_reduce.h"
@@ -47,16 +48,19 @@ namespace {
 #include "winners.h"
 #include "class_reduce.h"
 #include "max_total.h"
+#include "cross_total.h"
+#include "contrast.h"
 #include "cholesky.h"
 #include "column_logdet.h"
 #include "covariance.h"
 #include "logdet.h"
 
 template <class T>
-constexpr Kernels<T> kKernels{
-    gather<T>,     scatter<T>,         transpose_table<T>, pairwise<T>,          pairwise_grad<T>,
-    row_reduce<T>, row_reduce_grad<T>, class_reduce<T>,    class_reduce_grad<T>, sum_total<T>,
-    max_total<T>,  ragged_logdet<T>,   cholesky_logdet<T>};
+constexpr Kernels<T> kKernels{gather<T>,          scatter<T>,       transpose_table<T>,
+                              pairwise<T>,        pairwise_grad<T>, row_reduce<T>,
+                              row_reduce_grad<T>, class_reduce<T>,  class_reduce_grad<T>,
+                              sum_total<T>,       max_total<T>,     cross_total<T>,
+                              contrast<T>,        ragged_logdet<T>, cholesky_logdet<T>};
 
 }  // namespace
 

@@ -19,6 +19,9 @@ struct Packed {
     return panels + first_row * round_up(width, kLanes<T>);
   }
 
+  // The rows as they are, with no padding: enough to lie down a tile of dot products.
+  void borrow(Rows<T> source) { *this = {{const_cast<T*>(source.data), source.width}, {}, {}, 0}; }
+
   // `centre` is padded to whole vectors, or null.
   void fill(T* memory, Rows<T> source, const T* centre, bool with_panels) {
     const int64_t size = source.count, width = source.width, depth = round_up(width, kLanes<T>);
@@ -174,6 +177,7 @@ class Tile {
   // Adds the rows' gradients, once `matrix` holds each pair's upstream gradient times its slope.
   // On the diagonal it must be symmetric, since only one direction is taken there.
   void add_gradient() {
+    if (!down->source.grad && !across->source.grad) return;
     const int64_t rows = down->size(), columns = across->size();
     T* row_sums = sums_memory_.reserve(Packed<T>::padded(rows) + Packed<T>::padded(columns));
     T* column_sums = row_sums + Packed<T>::padded(rows);
@@ -281,7 +285,7 @@ class Tile {
   void add_side(Rows<T> target, const Packed<T>& own, const Packed<T>& other, int64_t others,
                 Left<T> weights, const T* sums) const {
     const int64_t width = target.width;
-    for (int64_t k = 0; k < width; k += kPanel<T>) {
+    for (int64_t k = 0; target.grad && k < width; k += kPanel<T>) {
       const Matrix<T> grad{target.grad + k, width}, anchors{own.rows.data + k, own.rows.stride};
       const Matrix<const T> right{other.rows.data + k, other.rows.stride};
       const int64_t left_over = width - k;

@@ -16,6 +16,9 @@ inline int64_t border_near(Classes classes, int64_t place, int64_t reach) {
   return std::abs(border - place) <= reach ? border : place;
 }
 
+// How many blocks each thread needs of some rows, to have a tile of its own in every round.
+enum class Sharing { kNone = 0, kWithOthers = 1, kWithItself = 2 };
+
 template <class T>
 class Walk {
  public:
@@ -30,9 +33,9 @@ class Walk {
 
   // Adds the rows at these places as blocks of even size, and returns the blocks' numbers.
   // Given `classes`, it keeps them whole where it can.
-  Range add(Rows<T> rows, Range places, Classes classes = {}, bool meets_itself = true) {
-    // A round needs two blocks for each thread, one on each side of its tile.
-    const int64_t per_round = workers() == 1 ? 1 : (1 + meets_itself) * workers();
+  Range add(Rows<T> rows, Range places, Classes classes = {},
+            Sharing sharing = Sharing::kWithItself) {
+    const int64_t per_round = workers() == 1 ? 1 : std::max(1, int(sharing) * workers());
     const int64_t count =
         round_up(divide_up(places.size() + !places.size(), kBlockRows<T>), per_round);
     const int64_t size =
@@ -56,10 +59,10 @@ class Walk {
       starts_.push_back(starts_.back() + Packed<T>::entries(block.source));
     }
     T* memory = packed_memory_.reserve(starts_.back());
-    const T* centre = phi_.kind == Kind::kDot ? nullptr : rough_centre();
+    centre_ = phi_.kind == Kind::kDot ? nullptr : rough_centre();
     team_for_entries(team_, starts_.back()).for_runs(blocks.size(), [&](Range run) {
       for (int64_t b = run.begin; b < run.end; ++b) {
-        blocks[b].centred.fill(memory + starts_[b], blocks[b].source, centre,
+        blocks[b].centred.fill(memory + starts_[b], blocks[b].source, centre_,
                                across.begin <= b && b < across.end);
       }
     });
@@ -98,7 +101,7 @@ class Walk {
         const auto [a, b, a_turn, b_turn] = tasks[index];
         team_.wait_for(done[a], a_turn);
         team_.wait_for(done[b], b_turn);
-        visit(start_tile(a, b, worker), worker);
+        visit(start_tile(blocks[a], blocks[b], worker), worker);
         done[a].store(a_turn + 1, std::memory_order_release);
         done[b].store(b_turn + 1, std::memory_order_release);
       });
@@ -112,21 +115,26 @@ class Walk {
     team_.for_each(down.size() * across.size(), [&](int64_t index, int worker) {
       const int64_t a = down.begin + index / across.size(),
                     b = across.begin + index % across.size();
-      if (down.begin != across.begin || a <= b) visit(start_tile(a, b, worker), worker);
+      if (down.begin != across.begin || a <= b)
+        visit(start_tile(blocks[a], blocks[b], worker), worker);
     });
   }
 
   int64_t number_of(const Block<T>* block) const { return block - blocks.data(); }
 
+ protected:
+  Tile<T>& start_tile(const Block<T>& down, const Block<T>& across, int worker) {
+    tiles_[worker].tile.start(down, across, phi_);
+    return tiles_[worker].tile;
+  }
+
+  Team team_;
+  const T* centre_ = nullptr;
+
  private:
   struct Task {
     int down, across, down_turn, across_turn;
   };
-
-  Tile<T>& start_tile(int64_t a, int64_t b, int worker) {
-    tiles_[worker].tile.start(blocks[a], blocks[b], phi_);
-    return tiles_[worker].tile;
-  }
 
   // The three tiles of each two neighbouring blocks, on the thread that packed them.
   template <class Visit>
@@ -134,7 +142,7 @@ class Walk {
     team_.for_each(divide_up(range.size(), 2), [&](int64_t pair, int worker) {
       const int64_t first = range.begin + 2 * pair, end = std::min(first + 2, range.end);
       for (int64_t a = first; a < end; ++a) {
-        for (int64_t b = a; b < end; ++b) visit(start_tile(a, b, worker), worker);
+        for (int64_t b = a; b < end; ++b) visit(start_tile(blocks[a], blocks[b], worker), worker);
       }
     });
   }
@@ -182,7 +190,6 @@ class Walk {
     Tile<T> tile;
   };
 
-  Team team_;
   Phi phi_;
   std::vector<WorkerTile> tiles_;
   std::vector<int64_t> starts_;

@@ -6,10 +6,13 @@ struct Segment {
   bool is_whole;  // whether the class has no rows in other blocks
 };
 
+// The blocks before `first` are of another side, and get none.
 template <class T>
-std::vector<std::vector<Segment>> segments_of_blocks(const Walk<T>& walk, Classes classes) {
-  std::vector<std::vector<Segment>> all;
-  for (const Block<T>& block : walk.blocks) {
+std::vector<std::vector<Segment>> segments_of_blocks(const Walk<T>& walk, Classes classes,
+                                                     int64_t first = 0) {
+  std::vector<std::vector<Segment>> all(first);
+  while (all.size() < walk.blocks.size()) {
+    const Block<T>& block = walk.blocks[all.size()];
     const int64_t* after =
         std::upper_bound(classes.offsets, classes.offsets + classes.count, block.begin);
     std::vector<Segment>& segments = all.emplace_back();

@@ -60,6 +60,11 @@ def rows(z, grad=None):
     return [z, *z.shape, grad]
 
 
+def batch(side):
+    z, offsets, labels, grad = side
+    return [*rows(z, grad), offsets, len(labels), labels]
+
+
 def phi_of(phi):
     return phi.kind, float(phi.gain), float(phi.decay)
 
@@ -106,21 +111,24 @@ class Bindings:
         fields = *problem(z, grad, offsets, phi), reduction, *memo
         self.call("row_reduce_grad", *fields, values, upstream)
 
-    def class_reduce(self, z, offsets, phi, reduction, memo, start, values, winners):
+    def class_reduce(self, x, y, phi, reduction, memo, start, values, winners, *upstream):
         table = start, start + values.shape[1], values, winners
-        self.call("class_reduce", *problem(z, None, offsets, phi), reduction, *memo, *table)
+        sides = *batch(x)[:4], y and batch(y)[:4], *batch(y or x)[4:6]
+        kernel = "class_reduce_grad" if upstream else "class_reduce"
+        self.call(kernel, *sides, *phi_of(phi), reduction, *memo, *table, *upstream)
 
-    def class_reduce_grad(
-        self, z, offsets, phi, reduction, memo, start, values, winners, upstream, grad
-    ):
-        table = start, start + values.shape[1], values, winners
-        fields = *problem(z, grad, offsets, phi), reduction, *memo
-        self.call("class_reduce_grad", *fields, *table, upstream)
+    class_reduce_grad = class_reduce
 
-    def weighted_total(self, z, offsets, phi, reduction, own, row, column, with_self, grad):
-        kernel = "sum_total" if reduction == Reduction.SUM else "max_total"
+    def weighted_total(self, x, y, phi, reduction, own, row, column, with_self):
         weights = *per_class(own), *per_class(row), *per_class(column), with_self
-        return self.call(kernel, *problem(z, grad, offsets, phi), *weights)
+        if y:
+            return self.call("cross_total", *batch(x), *batch(y), *phi_of(phi), *weights)
+        kernel = "sum_total" if reduction == Reduction.SUM else "max_total"
+        return self.call(kernel, *batch(x)[:6], *phi_of(phi), *weights)
+
+    def contrast(self, x, columns, gain, mirrored, weights, terms):
+        sides = [y and batch(y) for y in columns]
+        self.call("contrast", *batch(x), sides, len(sides), float(gain), mirrored, weights, terms)
 
     def ragged_logdet(self, z, offsets, phi, how, logdets, grad):
         self.call("ragged_logdet", *problem(z, grad, offsets, phi), *how, logdets)

@@ -47,13 +47,13 @@ double run(Result (*kernel)(Team, Arguments...)) {
 
 template <class T>
 double run(const Kernels<T>& kernels) {
-  const auto [a, b, c, d, e, f, g, h, i, j, k, l, m] = kernels;
+  const auto [a, b, c, d, e, f, g, h, i, j, k, l, m, n, o] = kernels;
   double result = 0;
   int place = 0;
   const auto run_chosen = [&](auto... all) {
     ((place++ == request[0] && (result = run(all))), ...);
   };
-  run_chosen(a, b, c, d, e, f, g, h, i, j, k, l, m);
+  run_chosen(a, b, c, d, e, f, g, h, i, j, k, l, m, n, o);
   return result;
 }
 

@@ -5,11 +5,13 @@ import math
 import os
 from collections.abc import Iterator, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from simkernels.backends import closed_forms, reference
+from simkernels.backends import closed_forms, cpu
 from simkernels.backends.contract import Factoring, Gathered, PairWeights, Reduction, Table
+from simkernels.backends.panels import total_by_panels
 from simkernels.backends.reference import whole_loss as whole_loss
 from simkernels.batch import IGNORED_LABEL, Array, Batch, Groups, Integers, Scalar
 from simkernels.similarity import Kind, Phi
@@ -102,59 +104,59 @@ def pairwise_grad(
     return grads
 
 
-def _kept(
-    batch: Batch, phi: Phi, reduction: Reduction, panel: range | None = None
+def _side(batch: Batch) -> tuple[Tensor, Integers, Integers, Tensor | None]:
+    return batch.rows, batch.groups.offsets, batch.groups.labels, batch.grad
+
+
+def _sides(x: Batch, y: Batch) -> tuple[object, object]:
+    return _side(x), None if x is y else _side(y)
+
+
+def _memo(
+    x: Batch, y: Batch, phi: Phi, rows: int, *, may_start: bool = False
 ) -> tuple[Tensor | None, bool]:
-    """Where a small batch keeps its raw values for the next pass, and whether they are there."""
-    size, width = batch.rows.shape
+    """Where a small batch keeps its raw values between passes, and whether they are there yet."""
+    size, width = x.rows.shape
     # Half of the matrix is ever touched, so this is at most 2 MiB or four times the rows.
-    if size > max(1024, 8 * width) or (panel is not None and len(panel) < size):
+    if x is not y or rows < size or size > max(1024, 8 * width):
         return None, False
     name = "products" if phi.kind == Kind.DOT else "squared distances"
-    if name in batch.kept:
-        return batch.kept[name], True
+    is_filled = name in x.kept
+    if may_start and not is_filled:
+        x.kept[name] = x.rows.new_empty(size, size)
+    return x.kept.get(name), is_filled
+
+
+def _has_second_pass(batch: Batch, reduction: Reduction) -> bool:
     if reduction == Reduction.MAX:
         # Its gradient needs only the winners, but one over all rows sets another pass's scale.
-        is_wanted = len(batch.groups) == 1
-    else:
-        is_wanted = batch.grad is not None or batch.rows.requires_grad
-    if is_wanted:
-        batch.kept[name] = batch.rows.new_empty(size, size)
-    return batch.kept.get(name), False
+        return len(batch.groups) == 1
+    return batch.grad is not None or batch.rows.requires_grad
 
 
 def row_reduce(batch: Batch, phi: Phi, reduction: Reduction) -> Tensor:
-    rows, kept = batch.rows, _kept(batch, phi, reduction)
-    values = rows.new_empty(2, rows.shape[0])
-    _KERNELS[rows.dtype].row_reduce(rows, batch.groups.offsets, phi, reduction, kept, values)
+    rows, size = batch.rows, batch.rows.shape[0]
+    memo = _memo(batch, batch, phi, size, may_start=_has_second_pass(batch, reduction))
+    values = rows.new_empty(2, size)
+    _KERNELS[rows.dtype].row_reduce(rows, batch.groups.offsets, phi, reduction, memo, values)
     return values
-
-
-def _found(batch: Batch, phi: Phi, panel: range | None = None) -> tuple[Tensor | None, bool]:
-    raw = batch.kept.get("products" if phi.kind == Kind.DOT else "squared distances")
-    is_there = raw is not None and (panel is None or len(panel) == len(raw))
-    return raw if is_there else None, is_there
 
 
 def row_reduce_grad(
     batch: Batch, phi: Phi, reduction: Reduction, values: Tensor, upstream: Tensor
 ) -> None:
-    rows, kept = batch.rows, _found(batch, phi)
-    if reduction == Reduction.LOGSUMEXP and upstream.shape[0] == 2:
-        upstream = torch.constant_pad_nd(upstream, (0, 0, 0, 1))
+    rows, memo = batch.rows, _memo(batch, batch, phi, values.shape[1])
     _KERNELS[rows.dtype].row_reduce_grad(
-        rows, batch.groups.offsets, phi, reduction, kept, values, upstream, batch.grad
+        rows, batch.groups.offsets, phi, reduction, memo, values, upstream, batch.grad
     )
 
 
 def class_reduce(x: Batch, y: Batch, phi: Phi, reduction: Reduction, panel: range) -> Table:
-    if x is not y:
-        return reference.class_reduce(x, y, phi, reduction, panel)
     values = x.rows.new_empty(len(y.groups), len(panel))
     winners = torch.empty_like(values, dtype=torch.int32) if reduction == Reduction.MAX else None
-    kept = _kept(x, phi, reduction, panel)
+    memo = _memo(x, y, phi, len(panel), may_start=_has_second_pass(x, reduction))
     _KERNELS[values.dtype].class_reduce(
-        x.rows, x.groups.offsets, phi, reduction, kept, panel.start, values, winners
+        *_sides(x, y), phi, reduction, memo, panel.start, values, winners
     )
     return Table(values, winners)
 
@@ -162,43 +164,30 @@ def class_reduce(x: Batch, y: Batch, phi: Phi, reduction: Reduction, panel: rang
 def class_reduce_grad(
     x: Batch, y: Batch, phi: Phi, reduction: Reduction, panel: range, table: Table, upstream: Tensor
 ) -> None:
-    if x is not y or x.grad is None:
-        reference.class_reduce_grad(x, y, phi, reduction, panel, table, upstream)
-        return
-    kept = _found(x, phi, panel)
     _KERNELS[upstream.dtype].class_reduce_grad(
-        x.rows, x.groups.offsets, phi, reduction, kept, panel.start, *table, upstream, x.grad
+        *_sides(x, y), phi, reduction, _memo(x, y, phi, len(panel)), panel.start, *table, upstream
     )
 
 
 def weighted_total(
     x: Batch, y: Batch, phi: Phi, reduction: Reduction, weights: PairWeights
 ) -> Scalar:
-    if x is not y:
-        return reference.weighted_total(x, y, phi, reduction, weights)
-    total: float = _KERNELS[x.rows.dtype].weighted_total(
-        x.rows, x.groups.offsets, phi, reduction, *weights, x.grad
-    )
+    if x is not y and reduction == Reduction.MAX:
+        return total_by_panels(cpu, x, y, phi, reduction, weights)
+    # Between two sides, the C++ has one closed sum: the squared distances within classes.
+    if x is not y and phi.has_closed_sums and (phi.kind == Kind.DOT or np.any(weights.row)):
+        return closed_forms.weighted_sum(x, y, phi, weights)
+    total: float = _KERNELS[x.rows.dtype].weighted_total(*_sides(x, y), phi, reduction, *weights)
     return total
 
 
 def contrast(
     x: Batch, columns: Sequence[Batch], gain: float, weights: Tensor | None, mirrored: bool = False
 ) -> Tensor:
-    counts = x.groups.counts
-    rest = torch.from_numpy((counts - 1).repeat(counts))
-    firsts = torch.from_numpy(x.groups.offsets[:-1].repeat(counts))
-    is_by_class = weights is None or torch.equal(weights, weights[firsts])
-    if list(columns) != [x] or len(rest) < 2 or not is_by_class:
-        return reference.contrast(x, columns, gain, weights, mirrored)
-    phi, reduction = Phi(Kind.DOT, gain), Reduction.LOGSUMEXP
-    values = row_reduce(x.merged(), phi, reduction)
-    if weights is not None and x.grad is not None:
-        values[1], weights = values[0], weights * (rest > 0)
-        upstream = torch.stack([weights, weights, -weights / rest.clamp_min(1)])
-        row_reduce_grad(x, phi, reduction, values, upstream)
-    positives = gain * closed_forms.row_dots(x.rows, x.groups)[0] / rest
-    return torch.where(rest > 0, values[0] - positives, 0).clamp_min_(0)
+    terms = x.rows.new_empty(x.rows.shape[0] + (columns[0].rows.shape[0] if mirrored else 0))
+    sides = [None if y is x else _side(y) for y in columns]
+    _KERNELS[terms.dtype].contrast(_side(x), sides, gain, mirrored, weights, terms)
+    return terms
 
 
 def ragged_logdet(batch: Batch, phi: Phi, how: Factoring) -> Tensor:
