@@ -8,7 +8,7 @@ import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from types import ModuleType
-from typing import Any, TypeAlias, overload
+from typing import Any, TypeAlias, TypeVar, cast, overload
 
 import numpy as np
 import torch
@@ -22,6 +22,8 @@ Floats: TypeAlias = NDArray[np.float64]
 Array: TypeAlias = Tensor | NDArray[Any]
 #: A float where the value is on the host already, since adding up tensors costs microseconds.
 Scalar: TypeAlias = Tensor | float
+
+_ByClass = TypeVar("_ByClass", bound=NDArray[Any] | float)
 
 IGNORED_LABEL = -100
 _FIT_INT64 = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool)
@@ -40,6 +42,15 @@ class Groups:
         offsets = np.zeros(len(counts) + 1, np.int64)
         counts.cumsum(out=offsets[1:])
         return cls(np.arange(len(counts)) if labels is None else labels, counts, offsets)
+
+    @classmethod
+    def union(cls, parts: Sequence["Groups"]) -> "Groups":
+        """The classes of all their rows together."""
+        if len(parts) == 1:
+            return parts[0]
+        labels, places = np.unique(np.concatenate([g.labels for g in parts]), return_inverse=True)
+        counts = np.bincount(places, np.concatenate([g.counts for g in parts]))
+        return cls.of_sizes(counts.astype(np.int64), labels)
 
     def __len__(self) -> int:
         return len(self.counts)
@@ -61,6 +72,12 @@ class Groups:
             return np.full(len(self), -1)
         places = other.labels.searchsorted(self.labels).clip(max=len(other) - 1)
         return np.where(other.labels[places] == self.labels, places, -1)
+
+    def select(self, by_class: _ByClass, other: "Groups") -> _ByClass:
+        """These classes' values for the classes of `other`, with 0 for one that is not here."""
+        if other is self or not isinstance(by_class, np.ndarray):
+            return by_class
+        return cast(_ByClass, np.append(by_class, 0)[other.places_in(self)])
 
     def members(self, classes: Integers) -> Integers:
         """The rows of the listed classes, one class after another."""
@@ -116,7 +133,8 @@ def refuse_capture(tensor: Tensor) -> None:
         raise RuntimeError(
             "This call of simkernels plans its work on the host, which a CUDA graph cannot record. "
             "Call it outside the capture. The four training losses can be captured with their "
-            "default settings, on one set of rows with integer labels on the GPU."
+            "default settings, on one set of rows with integer labels on the GPU. So can "
+            "InfoNCELoss."
         )
 
 

@@ -9,7 +9,9 @@ from torch import Tensor
 from simkernels import checks
 from simkernels.batch import Batch, Labels, Scalar
 from simkernels.functions.base import SetFunction, check_set_function
-from simkernels.ops.entry import Objective, on_batch
+from simkernels.ops.call import Call
+from simkernels.ops.entry import on_batch
+from simkernels.ops.objective import Objective
 from simkernels.ops.too_large import matrix_by_class
 
 
@@ -23,12 +25,12 @@ def total_information(
         return on_batch(
             name, lambda batch: _as_it_is_now(f).per_class(batch), z, labels, unit_length
         )
-    return _TotalInformation(f).run(z, labels)
+    return _TotalInformation(f).run(Call([z], [labels]))
 
 
 def total_correlation(f: SetFunction, z: Tensor, labels: Labels | None = None) -> Tensor:
     """The sum of f(C_c) over the classes, less f of the whole batch."""
-    return _TotalCorrelation(f).run(z, labels)
+    return _TotalCorrelation(f).run(Call([z], [labels]))
 
 
 def mutual_information(
@@ -36,7 +38,7 @@ def mutual_information(
 ) -> Tensor:
     """The sum of I(C_a; C_b) over a < b, or with `per_pair` their symmetric [K, K] matrix."""
     if not checks.flag("per_pair", per_pair):
-        return _MutualInformation(f).run(z, labels)
+        return _MutualInformation(f).run(Call([z], [labels]))
 
     def symmetric(batch: Batch) -> Tensor:
         upper = _as_it_is_now(f).per_pair(batch).triu(1)

@@ -4,10 +4,11 @@ import ast
 import functools
 import operator
 from collections.abc import Callable, Collection
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
-from torch import nn
+from torch import Tensor, nn
 
+from simkernels import checks
 from simkernels.attributes import is_ours, is_stray
 
 _CLASSES: dict[str, type["Configured"]] = {}
@@ -23,6 +24,8 @@ class Configured:
 
     #: The constructor's arguments, in order, each with its check.
     settings: ClassVar[dict[str, Callable[[str, Any], Any]]] = {}
+    #: The setting that may be a tensor, and so be learned.
+    learnable: ClassVar[str] = ""
     _full_name: ClassVar[str]
     #: The names that our own classes define, and whether a user's subclass redefines any.
     _members: ClassVar[frozenset[str]]
@@ -44,6 +47,8 @@ class Configured:
     def __setattr__(self, name: str, value: Any) -> None:
         if name in self.settings:
             value = self.settings[name](name, value)
+            if name == self.learnable and name in self.__dict__.get("_parameters", ()):
+                delattr(self, name)  # or only another parameter could take its place
         else:
             refuse_stray(self, name, self.settings)
         super().__setattr__(name, value)
@@ -52,6 +57,19 @@ class Configured:
         arguments = ", ".join([f"{name}={getattr(self, name)!r}" for name in self.settings])
         return f"{type(self).__name__}({arguments})"
 
+    def learnable_tensor(self) -> Tensor | None:
+        """The `learnable` setting, if it is a tensor."""
+        value = getattr(self, self.learnable) if self.learnable else None
+        return value.reshape(()) if isinstance(value, Tensor) else None
+
+    def fixed_at(self, tensor: Tensor | None) -> Self:
+        """A shallow copy, with the tensor's value as its `learnable` setting."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        if tensor is not None:
+            vars(twin)[self.learnable] = checks.current_value(self.learnable, tensor)
+        return twin
+
     def describe(self) -> tuple[str, list[float]] | None:
         """The arguments of `rebuild`: the class and its state as text, and the floats apart.
 
@@ -59,7 +77,8 @@ class Configured:
         It makes a float that has changed symbolic, with no text.
         """
         text, numbers = f"('{self._full_name}',", []
-        parts = [("", getattr(self, name), "") for name in self.settings]
+        apart = "" if self.learnable_tensor() is None else self.learnable  # an input of its own
+        parts = [("", None if name == apart else getattr(self, name), "") for name in self.settings]
         parts += [(f"{{'{name}':", value, "}") for name, value in self._further_state()]
         for opening, value, closing in parts:
             described = _describe(value)

@@ -74,3 +74,18 @@ class Expected:
 
 def assert_matches_formula(call: Call, z: Tensor, labels: Tensor) -> None:
     Expected.of(call, z, labels).check(call.run, z, labels)
+
+
+def assert_sets_match(run, formula, *inputs: Tensor, size: float = 1.0) -> None:
+    """For a call of several tensors. Those that require a gradient must get the formula's."""
+    exact = [x.detach().cpu().double().requires_grad_(x.requires_grad) for x in inputs]
+    got, want = run(*inputs), formula(*exact)
+    assert got.dtype == torch.promote_types(inputs[0].dtype, torch.float32)
+    assert_close(got, want, VALUE_TOLERANCE[got.dtype], max(size, want.norm().item()))
+    gradients = [
+        torch.autograd.grad(value, [x for x in leaves if x.requires_grad], upstream_for(value))
+        for value, leaves in ((got, inputs), (want, exact))
+    ]
+    for ours, theirs in zip(*gradients, strict=True):
+        tolerance = GRADIENT_TOLERANCE[ours.dtype]
+        assert_close(ours, theirs, tolerance, theirs.norm().item() or 1e-2, "gradient")

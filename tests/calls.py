@@ -199,6 +199,30 @@ def supcon(temperature: float = 0.1) -> Call:
     )
 
 
+def infonce() -> Call:
+    """A third each of the rows are queries, keys and negatives."""
+
+    def thirds(function):
+        return lambda z, labels: function(*z.tensor_split([len(z) // 3, len(z) // 3 * 2]))
+
+    terms = partial(literal.infonce_terms, temperature=0.1, symmetric=True)
+    run, formula = sk.InfoNCELoss(0.1, symmetric=True), lambda *sets: terms(*sets).mean()
+    return Call("InfoNCELoss", thirds(run), thirds(formula), lambda *_: torch.tensor(10.0), COSINE)
+
+
+def with_reference(loss) -> Call:
+    """The first five rows against the rest."""
+
+    def formula(z, labels):
+        sides = z[:5], labels[:5], z[5:], labels[5:]
+        return literal.loss_against(loss, *sides, getattr(loss, loss.learnable))
+
+    def run(z, labels):
+        return loss(z[:5], labels[:5], None, z[5:], labels[5:])
+
+    return Call(f"{literal.kind(loss)}-ref", run, formula, lambda *_: torch.tensor(10.0), COSINE)
+
+
 def score(loss) -> Call:
     is_logdet = isinstance(loss, sk.score.LogDet)
     similarity = DOT if is_logdet else COSINE if loss.metric == "cosSim" else None

@@ -201,6 +201,9 @@ def supcon_loss(z: Tensor, labels: Tensor, temperature: float = 0.1) -> Tensor:
     return stack(terms, v).sum() / max(len(terms), 1)
 
 
+FACTORS = {"GraphCutLoss": (2.5, 100), "FacilityLocationLoss": (1.5, 37.5)}
+
+
 def loss_rows(loss, z: Tensor, labels: Tensor) -> tuple[Tensor, list[Tensor]]:
     v, classes = ground_set(z, labels)
     return unit_rows(v) if loss.normalize else v, classes
@@ -232,7 +235,8 @@ def graph_cut_loss_terms(loss, z: Tensor, labels: Tensor) -> Tensor:
     exponents = -pairwise_distances(v, squared=True) / (2 * loss.tau**2)
     log_cut = log_weighted_mean(exponents, w[:, None] * w * (kept[:, None] != kept))
     variance = within_class_variance(loss, v, classes)
-    return torch.stack([2.5 * log_cut, 100 * loss.variance_weight * variance])
+    scale, pull = FACTORS[kind(loss)]
+    return torch.stack([scale * log_cut, pull * loss.variance_weight * variance])
 
 
 def facility_location_loss_terms(loss, z: Tensor, labels: Tensor) -> Tensor:
@@ -242,7 +246,8 @@ def facility_location_loss_terms(loss, z: Tensor, labels: Tensor) -> Tensor:
     nearest = stack([exponents[:, c].amax(1) for c in classes], v)
     log_cover = log_weighted_mean(nearest, stack([w * ~c for c in classes], v).detach())
     variance = within_class_variance(loss, v, classes)
-    return torch.stack([1.5 * log_cover, 37.5 * loss.variance_weight * variance])
+    scale, pull = FACTORS[kind(loss)]
+    return torch.stack([scale * log_cover, pull * loss.variance_weight * variance])
 
 
 def logdet_loss_terms(loss, z: Tensor, labels: Tensor) -> Tensor:
@@ -251,6 +256,54 @@ def logdet_loss_terms(loss, z: Tensor, labels: Tensor) -> Tensor:
     own = stack([logdet(u[c] @ u[c].T, 1.0) for c in classes], v).sum()
     whole, variance = logdet(u @ u.T, 1.0), within_class_variance(loss, v, classes)
     return torch.stack([3 * loss.lam * own, -3 * whole, 33 * loss.variance_weight * variance])
+
+
+# Two sets of rows. Dropped rows have been taken out.
+
+
+def cosines(x: Tensor, y: Tensor) -> Tensor:
+    return unit_rows(x) @ unit_rows(y).T
+
+
+def infonce_terms(queries, keys, negatives=None, *, temperature, symmetric=False) -> Tensor:
+    columns = keys if negatives is None else torch.cat([keys, negatives.flatten(0, -2)])
+    directions = [(queries, columns), (keys, queries)][: 1 + symmetric]
+    terms = [-(cosines(*sets) / temperature).log_softmax(1).diagonal() for sets in directions]
+    return torch.stack(terms).mean(0)
+
+
+def supcon_terms(x, labels, y, y_labels, temperature, is_within: bool) -> tuple[Tensor, int]:
+    """Each row's term, and the number of anchors. With `is_within`, y begins with x itself."""
+    logits, terms, anchors = cosines(x, y) / temperature, [], 0
+    for i, label in enumerate(labels):
+        is_other = torch.arange(len(y)) != (i if is_within else -1)
+        positives = logits[i, is_other & (y_labels == label)]
+        term = logits[i, is_other].logsumexp(0) - positives.mean() if len(positives) else None
+        terms.append(0 * logits[i].sum() if term is None else term)
+        anchors += term is not None
+    return torch.stack(terms), anchors
+
+
+def loss_against(loss, x, labels, y, y_labels, temperature, is_within: bool = False) -> Tensor:
+    """One of the four losses of the rows x against the columns y. `temperature` may be a tau."""
+    if kind(loss) == "SupConLoss":
+        terms, anchors = supcon_terms(x, labels, y, y_labels, temperature, is_within)
+        return terms if loss.reduction == "none" else terms.sum() / max(anchors, 1)
+    if kind(loss) == "LogDetLoss":
+        both = (y, y_labels) if is_within else (torch.cat([x, y]), torch.cat([labels, y_labels]))
+        return logdet_loss_terms(loss, *both).sum()
+    (x, classes), (y, y_classes) = loss_rows(loss, x, labels), loss_rows(loss, y, y_labels)
+    w, same = row_weights(loss, x, classes), labels[:, None] == y_labels
+    squares = pairwise_distances(x, y, squared=True)
+    exponents = -squares / (2 * temperature**2)
+    variance = w @ ((squares * same).sum(1) / (2 * (same.sum(1) - 1).clamp_min(1)))
+    if kind(loss) == "GraphCutLoss":
+        mean = log_weighted_mean(exponents, w[:, None] * row_weights(loss, y, y_classes) * ~same)
+    else:
+        nearest = torch.stack([exponents[:, c].amax(1) for c in y_classes])
+        mean = log_weighted_mean(nearest, torch.stack([w * ~same[:, c].any(1) for c in y_classes]))
+    scale, pull = FACTORS[kind(loss)]
+    return scale * mean + pull * loss.variance_weight * variance
 
 
 # The losses of the SCoRe code release

@@ -26,6 +26,7 @@ SUPCON, CUT = calls.supcon(), calls.total_information(sk.GraphCut(RBF, lam=0.6))
 SUMS = calls.class_sums(RBF)
 # One for each way in.
 WAYS_IN = [SUPCON, CUT, SUMS, calls.per_pair(calls.SOFT_COVER), calls.PAIRWISE[-1]]
+WAYS_IN += [calls.infonce(), calls.with_reference(sk.SupConLoss(reduction="none"))]
 
 
 class Kernels:

@@ -100,27 +100,32 @@ def test_a_miner_in_multiple_losses_is_refused():
         mixed(Z, LABELS)
 
 
-@each(LOSSES)
-def test_reference_embeddings_are_refused(call):
-    for loss in (call.run, sk.DistributedLoss(call.run)):
-        for reference in ({"ref_emb": Z}, {"ref_labels": LABELS}):
-            with pytest.raises(ValueError, match="cannot use reference embeddings"):
-                loss(Z, LABELS, **reference)
+@pytest.mark.parametrize("temperature", [0.05, 0.5])
+def test_supcon_with_reference_embeddings_equals_theirs(temperature):
+    def call(loss):
+        return lambda z, labels: loss(z[:9], labels[:9], None, z[9:], labels[9:] % 3)
+
+    ours = value_and_gradient(call(sk.SupConLoss(temperature)), Z, LABELS)
+    theirs = value_and_gradient(call(losses.SupConLoss(temperature)), Z, LABELS)
+    for got, want in zip(ours, theirs, strict=True):
+        assert_close(got, want, 1e-10)
 
 
 # The wrappers admit a loss by the name of its class, so they let our SupConLoss in.
-def test_a_memory_bank_is_refused():
-    with pytest.raises(ValueError, match="memory bank"):
+def test_their_memory_bank_is_refused_in_favour_of_ours():
+    with pytest.raises(ValueError, match=r"sk\.MemoryBank"):
         losses.CrossBatchMemory(sk.SupConLoss(), embedding_size=5)(Z, LABELS)
     with pytest.raises(Exception, match="not supported for GraphCutLoss"):
         losses.CrossBatchMemory(sk.GraphCutLoss(), embedding_size=5)
 
 
-def test_the_self_supervised_wrapper_works_only_where_it_joins_the_views():
-    got = losses.SelfSupervisedLoss(sk.SupConLoss())(Z[:12], Z[12:])
-    assert_close(got, literal.supcon_loss(Z, torch.arange(24) % 12), 1e-10)
-    with pytest.raises(ValueError, match=r"pass views as \[B, views, d\]"):
-        losses.SelfSupervisedLoss(sk.SupConLoss(), symmetric=False)(Z[:12], Z[12:])
+def test_the_self_supervised_wrapper_gives_their_value():
+    for symmetric in (True, False):
+        got, want = (
+            losses.SelfSupervisedLoss(loss, symmetric=symmetric)(Z[:12], Z[12:])
+            for loss in (sk.SupConLoss(), losses.SupConLoss())
+        )
+        assert_close(got, want, 1e-10)
     with pytest.raises(Exception, match="not supported for GraphCutLoss"):
         losses.SelfSupervisedLoss(sk.GraphCutLoss())
 

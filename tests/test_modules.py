@@ -101,7 +101,9 @@ def test_hooks_run_and_losses_can_be_told_apart_in_a_set():
 
 BAD_ASSIGNMENTS = [
     (sk.SupConLoss(), "temperature", 0.0),
-    (sk.SupConLoss(), "temperature", nn.Parameter(torch.tensor(0.1))),
+    (sk.SupConLoss(), "temperature", nn.Parameter(torch.ones(2))),
+    (sk.SupConLoss(), "reduction", "sum"),
+    (sk.RBF(), "tau", torch.tensor(0.1)),
     (sk.GraphCutLoss(), "tau", float("nan")),
     (sk.GraphCutLoss(), "normalize", "no"),
     (sk.LogDetLoss(), "jitter", -1),

@@ -165,9 +165,6 @@ def test_a_volume_is_taken_on_the_smaller_side_at_any_size(triton_backend, sizes
 def test_a_matching_is_cross_entropy_over_keys_and_negatives(
     triton_backend, either_order, pairs, negatives, mirrored, is_wide, dtype
 ):
-    from simkernels.backends import triton
-    from simkernels.backends.contract import Matching
-
     width = wide(triton_backend) if is_wide else 9
     z = randn(2 * pairs + negatives, width).to(triton_backend.device, dtype)
     exact = z.double().requires_grad_()
@@ -176,10 +173,10 @@ def test_a_matching_is_cross_entropy_over_keys_and_negatives(
     directions = [logits, logits[:, :pairs].T][: 1 + mirrored]
     want = torch.stack([torch.nn.functional.cross_entropy(each, own) for each in directions]).mean()
 
-    whole = triton.whole_loss(z, Matching(20.0, pairs, bool(mirrored)))
-    value, pullback, saved = whole(None, dtype, True, z)
+    sets = z.requires_grad_().tensor_split([pairs, 2 * pairs])
+    value = sk.InfoNCELoss(1 / 20, bool(mirrored))(*sets)
     assert_close(value, want, 1e-5, 20)
-    (gradient,) = pullback(torch.ones_like(value), *saved)
+    (gradient,) = torch.autograd.grad(value, z)
     assert_close(gradient, torch.autograd.grad(want, exact)[0], GRADIENT_TOLERANCE[dtype])
 
 
@@ -207,6 +204,19 @@ def test_a_step_is_four_launches_and_no_other_work(triton_backend, launches, mon
         torch.autograd.grad(call.run(z, labels), z, upstream)
     assert launches.total() == 4
     assert ops.names <= {"new_empty", "empty_like", "detach"}
+
+
+def test_a_step_of_two_towers_adds_only_a_copy(triton_backend, launches, monkeypatch):
+    from simkernels.backends.triton.launch import Kernel
+
+    sets = [z.to(triton_backend.device).bfloat16().requires_grad_() for z in randn(3, 20, 16)]
+    upstream = sk.InfoNCELoss()(*sets).detach()
+    launches.clear()
+    monkeypatch.setattr(Kernel, "launch", lambda kernel, *_, **__: launches.update([kernel.name]))
+    with Ops() as ops:
+        torch.autograd.grad(sk.InfoNCELoss()(*sets), sets, upstream)
+    assert launches.total() <= 5
+    assert ops.names <= {"cat", "new_empty", "empty_like", "detach", "split_with_sizes", "view"}
 
 
 def test_a_subclass_that_changes_the_formula_is_not_given_the_parent_s_kernels(triton_backend):

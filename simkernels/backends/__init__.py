@@ -109,6 +109,10 @@ def backend_for(tensor: Tensor) -> Backend:
     return backend
 
 
+def name_of(backend: Backend) -> str:
+    return backend.__name__.rpartition(".")[2]
+
+
 def is_on_trial(tensor: Tensor) -> bool:
     """Whether it goes to Triton with nobody having asked, so that `reference` may take over."""
     device_type = "cpu" if tensor.is_cpu else "cuda" if tensor.is_cuda else ""

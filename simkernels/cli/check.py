@@ -14,7 +14,7 @@ from rich import box
 from rich.table import Table
 from torch import Tensor
 
-from simkernels.backends import backend_for, use_backend
+from simkernels.backends import backend_for, name_of, use_backend
 from simkernels.backends.failures import describe_device
 from simkernels.cli.info import environment
 from simkernels.cli.output import plain_console, say
@@ -118,7 +118,7 @@ def run() -> None:
 
     deadline, console = time.monotonic() + BUDGET, plain_console()
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    backend = backend_for(torch.empty(0, device=device)).__name__.rpartition(".")[2]
+    backend = name_of(backend_for(torch.empty(0, device=device)))
     say(", ".join(f"{name} {fact}" for name, fact in environment().items()))
     say(f"Checking the {backend!r} backend on {describe_device(device)}")
     # Chosen by name, so that a fault shows here and `reference` does not take over.

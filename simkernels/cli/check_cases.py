@@ -31,12 +31,18 @@ def _gram_matrices(z: Tensor) -> Tensor:
 
 
 _RBF = sk.RBF(dense_ops.TAU)
+_INFONCE = sk.InfoNCELoss(dense_contrastive.TEMPERATURE, symmetric=True)
 _MAXIMA = DenseForm(dense_ops.class_max, dense.maxima_layout)
 _LOGDETS = DenseForm(dense_ops.class_logdets, dense.padded_classes)
 
 CASES = (
     *(Case(type(loss).__name__, loss, form) for loss, form in DEFAULT_LOSSES),
     Case("SupConLoss", sk.SupConLoss(dense_contrastive.TEMPERATURE), dense_contrastive.supcon),
+    Case(
+        "InfoNCELoss",
+        lambda z, labels: _INFONCE(*z.chunk(2)),
+        lambda z, labels: dense_contrastive.infonce(*z.chunk(2)),
+    ),
     Case("SIMLoss(GraphCut)", sk.SIMLoss(sk.GraphCut(_RBF, dense_ops.LAM)), dense_ops.graph_cut),
     Case(
         "SIMLoss(FacilityLocation)",

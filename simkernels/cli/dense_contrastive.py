@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 from torch import Tensor
-from torch.nn.functional import normalize
+from torch.nn.functional import cross_entropy, normalize
 
 from simkernels.cli import dense
 
@@ -16,6 +16,13 @@ LAMDA = 0.5
 def is_self(z: Tensor) -> Tensor:
     index = torch.arange(len(z), device=z.device)
     return index[:, None] == index
+
+
+def infonce(queries: Tensor, keys: Tensor) -> Tensor:
+    """The symmetric form."""
+    logits = (normalize(queries) / TEMPERATURE) @ normalize(keys).T
+    own = torch.arange(len(logits), device=logits.device)
+    return (cross_entropy(logits, own) + cross_entropy(logits.T, own)) / 2
 
 
 def supcon(z: Tensor, labels: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """The losses, as thin nn.Modules."""
 
 from simkernels.losses.distributed import DistributedLoss
+from simkernels.losses.infonce import InfoNCELoss
 from simkernels.losses.sim import SIMLoss
 from simkernels.losses.supcon import SupConLoss
 from simkernels.losses.training import FacilityLocationLoss, GraphCutLoss, LogDetLoss
@@ -9,6 +10,7 @@ __all__ = [
     "DistributedLoss",
     "FacilityLocationLoss",
     "GraphCutLoss",
+    "InfoNCELoss",
     "LogDetLoss",
     "SIMLoss",
     "SupConLoss",

@@ -1,41 +1,62 @@
-"""The calling convention that every loss shares, which is pytorch-metric-learning's."""
+"""The calling convention of the losses with labels, which is pytorch-metric-learning's."""
+
+from typing import ClassVar
 
 from torch import Tensor, nn
 
 from simkernels.batch import Labels
-from simkernels.ops.entry import Objective
+from simkernels.ops.call import Call
+from simkernels.ops.objective import Objective
 
 
 class Loss(Objective, nn.Module):
-    """A scalar of embeddings and labels. It has no parameters and stores no device."""
+    """A scalar of embeddings and labels. It stores no device."""
+
+    #: Whether `evaluate` reads the further sets of its batch.
+    takes_columns: ClassVar[bool] = False
 
     def forward(
         self,
         embeddings: Tensor,
         labels: Labels | None = None,
         indices_tuple: None = None,
-        ref_emb: None = None,
-        ref_labels: None = None,
+        ref_emb: Tensor | None = None,
+        ref_labels: Labels | None = None,
     ) -> Tensor:
         """The loss of embeddings [N, d] or [B, views, d].
 
-        `labels` has one integer for each sample, and -100 drops the sample. Without labels, the
-        views of each sample form a class. The other arguments must be None.
+        `labels` has one class for each sample, and -100 drops the sample. Without labels, the views
+        of each sample form a class. With `ref_emb`, the rows are compared with those rows alone.
         """
-        refuse_selections(indices_tuple, ref_emb, ref_labels)
-        return self.run(embeddings, labels)
+        return self.run(labelled_call(self, embeddings, labels, indices_tuple, ref_emb, ref_labels))
 
 
-def refuse_selections(indices_tuple: object, ref_emb: object, ref_labels: object) -> None:
-    if ref_emb is not None or ref_labels is not None:
-        raise ValueError(
-            "ref_emb and ref_labels must be None. This loss compares the rows of one batch with "
-            "each other, so it cannot use reference embeddings or a memory bank. Join the rows "
-            "into one batch, or pass views as [B, views, d]."
-        )
+def labelled_call(
+    loss: object,
+    embeddings: Tensor,
+    labels: Labels | None = None,
+    indices_tuple: None = None,
+    ref_emb: Tensor | None = None,
+    ref_labels: Labels | None = None,
+) -> Call:
     if indices_tuple is not None:
         raise ValueError(
             f"indices_tuple must be None, but got {type(indices_tuple).__name__}. This loss "
             "scores whole classes, so it cannot use mined pairs, triplets or a mask: pass labels "
-            "alone."
+            "with no miner. For CrossBatchMemory use sk.MemoryBank(loss, size), and for mined "
+            "negatives sk.InfoNCELoss()(anchors, positives, negatives)."
         )
+    temperature = loss.learnable_tensor() if isinstance(loss, Loss) else None
+    if ref_emb is None and ref_labels is None:
+        return Call((embeddings,), (labels,), "within", temperature)
+    if not (isinstance(loss, Loss) and loss.takes_columns):
+        raise ValueError(
+            f"ref_emb and ref_labels must be None. {type(loss).__name__} measures one set of rows, "
+            f"so it cannot use reference embeddings. {LOSSES_WITH_COLUMNS} can."
+        )
+    if ref_emb is None:
+        raise ValueError("ref_labels needs ref_emb, the rows that it labels, but that is None.")
+    return Call((embeddings, ref_emb), (labels, ref_labels), "across", temperature)
+
+
+LOSSES_WITH_COLUMNS = "SupConLoss, GraphCutLoss, FacilityLocationLoss and LogDetLoss"

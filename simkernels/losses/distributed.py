@@ -9,9 +9,10 @@ from torch import Tensor, nn
 
 from simkernels import checks
 from simkernels.batch import Integers, Labels, sample_labels
-from simkernels.losses.base import Loss, refuse_selections
+from simkernels.losses.base import Loss, labelled_call
 from simkernels.ops.autograd import differentiable
-from simkernels.ops.compiled import as_one_op, outside_graph, working_dtype
+from simkernels.ops.call import Call, working_dtype
+from simkernels.ops.compiled import as_one_op, outside_graph
 from simkernels.settings import Configured
 
 
@@ -70,30 +71,35 @@ class DistributedLoss(Configured, nn.Module):
     ) -> Tensor:
         selections = (indices_tuple, ref_emb, ref_labels)
         if not (dist.is_available() and dist.is_initialized()):
-            refuse_selections(*selections)
+            labelled_call(None, embeddings, labels, *selections)
             return self.loss(embeddings, labels)
         is_plain = all(selection is None for selection in selections)
         # The op goes round the inner loss's forward, so that must be the usual one.
         if torch.compiler.is_compiling() and is_plain and self._inner_forward is Loss.forward:
-            return as_one_op(self, embeddings, labels)
+            return as_one_op(self, Call([embeddings], [labels]))
         return self.loss(*_join(embeddings, labels, selections))
 
     @property
     def _inner_forward(self) -> object:
         return getattr(type(self.loss), "forward", None)
 
-    def run_eagerly(self, embeddings: Tensor, labels: Labels | None) -> Tensor:
+    is_by_row = False
+
+    def run_eagerly(self, call: Call) -> Tensor:
         assert isinstance(self.loss, Loss)
-        return self.loss.run_eagerly(*_join(embeddings, labels, (None, None, None)))
+        rows, labels = _join(call.sets[0], call.labels[0], (None, None, None))
+        return self.loss.run_eagerly(Call([rows], [labels]))
 
     @torch.enable_grad()
-    def value_and_gradient(
-        self, embeddings: Tensor, labels: Labels | None
-    ) -> tuple[Tensor, Tensor]:
-        leaf = embeddings.to(working_dtype(embeddings)).requires_grad_()
-        value = self.run_eagerly(leaf, labels)
-        (grad,) = torch.autograd.grad(value, leaf)
-        return value.detach().to(grad.dtype), grad.contiguous()
+    def value_and_gradients(
+        self, call: Call, wanted: Any, upstream: Tensor | None = None
+    ) -> tuple[Tensor, Any]:
+        leaf = call.sets[0].detach()
+        if wanted[0]:
+            leaf = leaf.to(working_dtype(leaf)).requires_grad_()
+        value = self.run_eagerly(call._replace(sets=[leaf]))
+        grad = torch.autograd.grad(value, leaf)[0].contiguous() if wanted[0] else None
+        return value.detach().to(working_dtype(leaf)), [grad]
 
 
 @outside_graph
@@ -103,7 +109,7 @@ def _join(
     """All ranks' samples and labels. Only this rank's samples are attached to the graph."""
     messenger = _messenger(embeddings)
     try:
-        refuse_selections(*selections)
+        labelled_call(None, embeddings, labels, *selections)
         header, ids = _inspect(embeddings, labels)
     except Exception:
         _exchange(_Header(), messenger)  # the others are waiting for it

@@ -7,14 +7,15 @@ from abc import abstractmethod
 from typing import Any, ClassVar
 
 import numpy as np
+from torch import Tensor
 
 from simkernels import checks
 from simkernels.backends.contract import LogMean, PairWeights, Reduction, Volume
-from simkernels.batch import Batch, Floats, Scalar, upload
+from simkernels.batch import Batch, Floats, Groups, Scalar, upload
 from simkernels.losses.base import Loss
 from simkernels.ops.log_mean import log_mean_between_classes
 from simkernels.ops.logdet import logdet_total
-from simkernels.ops.reductions import weighted_total
+from simkernels.ops.sides import Sides, joined
 from simkernels.similarity import Kind, Phi, rbf
 
 _SHARED_SETTINGS = {
@@ -30,6 +31,8 @@ class _TrainingLoss(Loss):
     Var is the mean of the classes' sample variances, each weighted by its rows' total weight.
     A class of one row has variance 0.
     """
+
+    takes_columns = True
 
     # The factors of the measure and of variance_weight * Var. They give the gradient about the
     # size of SupCon's, so that one learning rate suits both.
@@ -53,8 +56,8 @@ class _TrainingLoss(Loss):
         return self.normalize
 
     @abstractmethod
-    def measure(self, batch: Batch, sizes: Floats, weights: Floats) -> Scalar:
-        """The first term, from each class's n_c and w_i. The w_i of all rows sum to 1."""
+    def measure(self, batch: Sides, columns: Groups, weights: Floats) -> Scalar:
+        """The first term, from the classes of the columns, and w_i for each class of rows."""
 
     def _log_mean(self, reduction: Reduction, tau: float, column_power: float) -> LogMean | None:
         if not self.normalize:
@@ -62,17 +65,35 @@ class _TrainingLoss(Loss):
         pull = self._pull * self.variance_weight
         return LogMean(reduction, rbf(tau).decay, self._scale, -self.balance, column_power, pull)
 
-    def evaluate(self, batch: Batch) -> Scalar:
-        sizes = batch.groups.counts.astype(np.float64)
-        weights = sizes**-self.balance
-        weights /= weights.dot(sizes)
-        value = self.measure(batch, sizes, weights)
+    def _weights(self, classes: Groups) -> Floats:
+        """Each class's w_i. Those of all rows sum to 1."""
+        weights: Floats = classes.counts.astype(np.float64) ** -self.balance
+        return weights / float(weights.dot(classes.counts))
+
+    def evaluate(self, batch: Sides) -> Scalar:
+        rows, columns = batch.row_classes, batch.column_classes
+        if not (len(rows) and len(columns)):
+            return 0.0
+        weights = self._weights(rows)
+        value = self.measure(batch, columns, weights)
         if not self.variance_weight:
             return value
         # A class's squared distances sum to 2 n (n - 1) times its variance.
-        within = PairWeights(weights / np.maximum(sizes - 1, 1))
+        within = weights / np.maximum(columns.select(columns.counts, rows) - 1, 1)
         phi = Phi(Kind.SQUARED_DISTANCE, self._pull * self.variance_weight / 2)
-        return value + weighted_total(batch, batch, phi, Reduction.SUM, within)
+        return value + self._within_classes(batch, phi, within)
+
+    def _within_classes(self, batch: Sides, phi: Phi, weights: Floats) -> Scalar:
+        return batch.weighted_total(phi, Reduction.SUM, PairWeights(weights))
+
+    def _log_between(
+        self, batch: Sides, tau: float, reduction: Reduction, pairs: PairWeights
+    ) -> Scalar:
+        value = log_mean_between_classes(
+            batch, rbf(tau), reduction, pairs, self._scale, self.normalize
+        )
+        batch.note_slope(-1 / tau, of_distances=True)
+        return value
 
 
 class GraphCutLoss(_TrainingLoss):
@@ -82,13 +103,14 @@ class GraphCutLoss(_TrainingLoss):
     `balance` runs from 0, where all rows weigh the same, to 1, where all classes do.
     """
 
-    settings: ClassVar = {"tau": checks.positive, **_SHARED_SETTINGS}
+    learnable = "tau"
+    settings: ClassVar = {"tau": checks.learnable, **_SHARED_SETTINGS}
     _scale, _pull = 2.5, 100.0
     _usual_balance = 0.5
 
     def __init__(
         self,
-        tau: float = 0.45,
+        tau: float | Tensor = 0.45,
         variance_weight: float = 0.05,
         normalize: bool = True,
         balance: float = _usual_balance,
@@ -97,16 +119,16 @@ class GraphCutLoss(_TrainingLoss):
         self.tau = tau
 
     def recipe(self) -> LogMean | None:
-        return self._log_mean(Reduction.SUM, self.tau, -self.balance)
+        return self._log_mean(Reduction.SUM, float(self.tau), -self.balance)
 
-    def measure(self, batch: Batch, sizes: Floats, weights: Floats) -> Scalar:
-        if len(sizes) == 1:
+    def measure(self, batch: Sides, columns: Groups, weights: Floats) -> Scalar:
+        rows = batch.row_classes
+        column_weights = weights if columns is rows else self._weights(columns)
+        if len(rows) == len(columns) == 1 and rows.labels[0] == columns.labels[0]:
             return 0.0
-        shares = weights * sizes
-        pairs = PairWeights(0.0, weights / (1 - shares.dot(shares)), weights)
-        return log_mean_between_classes(
-            batch, rbf(self.tau), Reduction.SUM, pairs, self._scale, self.normalize
-        )
+        within = (weights * rows.counts).dot(columns.select(column_weights * columns.counts, rows))
+        pairs = PairWeights(0.0, weights / (1 - within), column_weights)
+        return self._log_between(batch, float(self.tau), Reduction.SUM, pairs)
 
 
 class FacilityLocationLoss(_TrainingLoss):
@@ -117,13 +139,14 @@ class FacilityLocationLoss(_TrainingLoss):
     same, to 1, where all classes do.
     """
 
-    settings: ClassVar = {"tau": checks.positive, **_SHARED_SETTINGS}
+    learnable = "tau"
+    settings: ClassVar = {"tau": checks.learnable, **_SHARED_SETTINGS}
     _scale, _pull = 1.5, 37.5
     _usual_balance = 0.4
 
     def __init__(
         self,
-        tau: float = 0.45,
+        tau: float | Tensor = 0.45,
         variance_weight: float = 0.1,
         normalize: bool = True,
         balance: float = _usual_balance,
@@ -132,15 +155,15 @@ class FacilityLocationLoss(_TrainingLoss):
         self.tau = tau
 
     def recipe(self) -> LogMean | None:
-        return self._log_mean(Reduction.MAX, self.tau, 0.0)
+        return self._log_mean(Reduction.MAX, float(self.tau), 0.0)
 
-    def measure(self, batch: Batch, sizes: Floats, weights: Floats) -> Scalar:
-        if len(sizes) == 1:
+    def measure(self, batch: Sides, columns: Groups, weights: Floats) -> Scalar:
+        rows = batch.row_classes
+        others = (weights * rows.counts).dot(len(columns) - (rows.places_in(columns) >= 0))
+        if not others:
             return 0.0
-        pairs = PairWeights(0.0, weights, 1 / (len(sizes) - 1))
-        return log_mean_between_classes(
-            batch, rbf(self.tau), Reduction.MAX, pairs, self._scale, self.normalize
-        )
+        pairs = PairWeights(0.0, weights, 1 / float(others))
+        return self._log_between(batch, float(self.tau), Reduction.MAX, pairs)
 
 
 class LogDetLoss(_TrainingLoss):
@@ -173,7 +196,14 @@ class LogDetLoss(_TrainingLoss):
         pull = self._pull * self.variance_weight
         return Volume(8 / self.jitter, -self._scale, -self.balance, pull)
 
-    def measure(self, batch: Batch, sizes: Floats, weights: Floats) -> Scalar:
+    def evaluate(self, batch: Sides) -> Scalar:
+        """It is no sum over rows, so it takes all sets as one."""
+        if not batch.others:
+            return super().evaluate(batch)
+        with joined([batch, *batch.others]) as everything:
+            return super().evaluate(Sides([everything]))
+
+    def measure(self, batch: Sides, columns: Groups, weights: Floats) -> Scalar:
         phi, roots = Phi(Kind.DOT), np.sqrt(8 / self.jitter * weights)
         scales = upload(roots.repeat(batch.groups.counts)[:, None], batch.rows)
         scaled = Batch(batch.rows * scales, batch.groups, batch.grad)

@@ -11,10 +11,11 @@ from torch.autograd import forward_ad
 from simkernels import backends
 from simkernels.backends.failures import LaunchError, warn_of_fallback
 
-#: pullback(upstream, *saved) gives one gradient for each input.
-Pullback: TypeAlias = Callable[..., Sequence[Tensor | None]]
-#: forward(wants_grad, *inputs) gives the result, its pullback, and the tensors to save for it.
-Forward: TypeAlias = Callable[..., tuple[Tensor, Pullback, Sequence[Tensor | None]]]
+Grads: TypeAlias = Sequence[Tensor | None]
+#: A result, pullback(upstream, *saved) which gives each input's gradient, and those saved tensors.
+Result: TypeAlias = tuple[Tensor, Callable[..., Grads], Sequence[Tensor | None]]
+#: forward(wants_grad, *inputs)
+Forward: TypeAlias = Callable[..., Result]
 
 _NOTHING = contextlib.nullcontext()
 
@@ -33,10 +34,7 @@ def full_precision(tensor: Tensor) -> contextlib.AbstractContextManager[Any]:
 
 
 def differentiable(forward: Forward, *inputs: Tensor) -> Tensor:
-    """Runs `forward` outside autograd and autocast, and attaches its pullback to the graph.
-
-    There are one or two inputs.
-    """
+    """Runs `forward` outside autograd and autocast, and attaches its pullback to the graph."""
     if _is_under_autocast(inputs[0]):
         with full_precision(inputs[0]):
             return differentiable(forward, *inputs)
@@ -51,7 +49,7 @@ def differentiable(forward: Forward, *inputs: Tensor) -> Tensor:
             "differentiation. Use backward() or torch.autograd.grad, and torch.compile for speed."
         )
     # Decided here, since ctx.needs_input_grad stays true under no_grad.
-    if torch.is_grad_enabled() and (inputs[0].requires_grad or inputs[-1].requires_grad):
+    if torch.is_grad_enabled() and torch._C._any_requires_grad(*inputs):
         result: Tensor = _WithPullback.apply(forward, *inputs)  # type: ignore[no-untyped-call]
         return result
     return forward(False, *inputs)[0]
@@ -88,7 +86,9 @@ class _WithPullback(torch.autograd.Function):
         result, ctx.pullback, saved = forward(True, *inputs)
         ctx.input_count = len(inputs)
         ctx.again = forward if backends.is_on_trial(inputs[0]) else None
-        ctx.save_for_backward(*inputs, *saved)
+        # Only the way back to `reference` needs a constant input, which may otherwise change.
+        kept = inputs if ctx.again else [part if part.requires_grad else None for part in inputs]
+        ctx.save_for_backward(*kept, *saved)
         return result
 
     @staticmethod
@@ -102,7 +102,7 @@ class _WithPullback(torch.autograd.Function):
             grads = _pull_back(ctx, upstream, inputs, saved)
         if not wants_graph:
             return None, *grads
-        return None, *(first_order_only(grad, upstream, *inputs) for grad in grads)
+        return None, *(g if g is None else first_order_only(g, upstream, *inputs) for g in grads)
 
 
 def _pull_back(ctx: Any, upstream: Tensor, inputs: Sequence[Tensor], saved: Sequence[Any]) -> Any:

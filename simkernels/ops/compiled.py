@@ -5,15 +5,16 @@ groups, and returns the value with its gradient, and new labels change nothing i
 """
 
 import functools
-from collections.abc import Callable
-from typing import Any, ParamSpec, Protocol, TypeVar
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, ParamSpec, Protocol, TypeVar, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from simkernels.batch import Labels
-from simkernels.ops.autograd import first_order_only
+from simkernels.ops.autograd import Grads, first_order_only
+from simkernels.ops.call import Call, Pairing, working_dtype
 from simkernels.settings import rebuild
 
 _P = ParamSpec("_P")
@@ -29,45 +30,53 @@ _NOT_DESCRIBED = (
 )
 # torch's caches know an op only by its arguments, so the op's text ends in a version number.
 # Increase it whenever `_backward` changes.
-_REVISION = " # 3"
+_REVISION = " # 4"
 
 
 class Described(Protocol):
+    """`Objective` says what these do."""
+
+    @property
+    def is_by_row(self) -> bool: ...
+
     def describe(self) -> tuple[str, list[float]] | None: ...
 
-    def run_eagerly(self, embeddings: Tensor, labels: Labels | None) -> Tensor: ...
+    def run_eagerly(self, call: Call) -> Tensor: ...
 
-    def value_and_gradient(
-        self, embeddings: Tensor, labels: Labels | None
-    ) -> tuple[Tensor, Tensor]:
-        """Both in the embeddings' `working_dtype`."""
+    def value_and_gradients(
+        self, call: Call, wanted: Sequence[bool], upstream: Tensor | None = None
+    ) -> tuple[Tensor, Grads]: ...
 
 
-def as_one_op(scalar: Described, embeddings: Tensor, labels: Labels | None) -> Tensor:
-    if isinstance(labels, np.ndarray):
-        labels = torch.as_tensor(labels, device="cpu")
-    elif isinstance(labels, list | tuple):
-        labels = _listed_labels(labels)
-    if not (isinstance(embeddings, Tensor) and (labels is None or isinstance(labels, Tensor))):
-        return _run_outside_graph(scalar, embeddings, labels)
-    described = scalar.describe()
+def as_one_op(loss: Described, call: Call) -> Tensor:
+    labels = [traceable(each) for each in call.labels]
+    if not all(isinstance(z, Tensor) for z in call.sets) or not all(
+        each is None or isinstance(each, Tensor) for each in labels
+    ):
+        return _run_outside_graph(loss, call)
+    described = loss.describe()
     if described is None:
-        return _run_with_its_state(scalar, embeddings, labels)
+        return _run_with_its_state(loss, call)
     text, numbers = described
     # As products with a tensor, settings that follow a schedule cause no further recompile.
     one = torch.ones((), dtype=torch.float64, device="cpu")
     settings = [one * number for number in numbers]
-    wants_grad = torch.is_grad_enabled() and embeddings.requires_grad
-    value: Tensor = scalar_op(embeddings, labels, text + _REVISION, settings, wants_grad)[0]
+    inputs = list(call.inputs)
+    wanted = [torch.is_grad_enabled() and part.requires_grad for part in inputs]
+    how = text + _REVISION, wanted, call.pairing, loss.is_by_row
+    value: Tensor = loss_op(inputs, labels, settings, None, *how)[0]
     return value
 
 
-def _listed_labels(labels: Any) -> Any:
+def traceable(labels: Any) -> Any:
     """A tensor that holds the labels exactly, or else the labels as they came."""
-    if all(isinstance(label, int) for label in labels):
-        return torch.tensor(labels, dtype=torch.int64, device="cpu")
-    if all(isinstance(label, int | float) for label in labels):
-        return torch.tensor(labels, dtype=torch.float64, device="cpu")
+    if isinstance(labels, np.ndarray):
+        return torch.as_tensor(labels, device="cpu")
+    if isinstance(labels, list | tuple):
+        if all(isinstance(label, int) for label in labels):
+            return torch.tensor(labels, dtype=torch.int64, device="cpu")
+        if all(isinstance(label, int | float) for label in labels):
+            return torch.tensor(labels, dtype=torch.float64, device="cpu")
     return labels
 
 
@@ -89,57 +98,79 @@ def outside_graph(function: Callable[_P, _R], reason: str = _NOT_IN_ONE_GRAPH) -
     return functools.wraps(function)(call)
 
 
-def _run_eagerly(scalar: Described, embeddings: Tensor, labels: Labels | None) -> Tensor:
-    return scalar.run_eagerly(embeddings, labels)
+def _run_eagerly(loss: Described, call: Call) -> Tensor:
+    return loss.run_eagerly(call)
 
 
 _run_outside_graph = outside_graph(_run_eagerly)
 _run_with_its_state = outside_graph(_run_eagerly, _NOT_DESCRIBED)
 
 
-def working_dtype(embeddings: Tensor) -> torch.dtype:
-    return torch.float64 if embeddings.dtype == torch.float64 else torch.float32
-
-
 def _run(
-    embeddings: Tensor, labels: Tensor | None, text: str, numbers: list[Tensor], wants_grad: bool
-) -> tuple[Tensor, Tensor]:
-    """The described scalar and its gradient, which stays unrounded until it has been scaled."""
-    scalar: Described = rebuild(text, *[number.item() for number in numbers])
-    embeddings = embeddings.detach()
-    if not wants_grad:
-        value = scalar.run_eagerly(embeddings, labels).to(working_dtype(embeddings))
-        return value, value.new_empty(0)
+    inputs: list[Tensor],
+    labels: list[Tensor | None],
+    numbers: list[Tensor],
+    upstream: Tensor | None,
+    text: str,
+    wanted: list[bool],
+    pairing: str,
+    by_row: bool,
+) -> list[Tensor]:
+    """The described value and each input's gradient, which stays unrounded until it is scaled.
+
+    Terms by row have gradients only with `upstream`.
+    """
+    loss: Described = rebuild(text, *[number.item() for number in numbers])
+    temperature = inputs[-1] if len(inputs) > len(labels) else None
+    call = Call(inputs[: len(labels)], labels, cast(Pairing, pairing), temperature)
+    wanted = [False] * len(inputs) if by_row and upstream is None else wanted
     # An op's body runs below autograd, but the closed forms inside this one need it.
     keys, guard = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
     with guard(keys.AutogradFunctionality, False), guard(keys.ADInplaceOrView, False):
-        return scalar.value_and_gradient(embeddings, labels)
+        value, grads = loss.value_and_gradients(call, wanted, upstream)
+    return [value, *(value.new_empty(0) if grad is None else grad for grad in grads)]
 
 
-def _shapes(
-    embeddings: Tensor, labels: Tensor | None, text: str, numbers: list[Tensor], wants_grad: bool
-) -> tuple[Tensor, Tensor]:
-    value = embeddings.new_empty((), dtype=working_dtype(embeddings))
-    return value, value.new_empty(embeddings.shape if wants_grad else 0)
+def _shapes(inputs: list[Tensor], *arguments: Any) -> list[Tensor]:
+    *_, upstream, _, wanted, _, by_row = arguments
+    z, has_grads = inputs[0], not by_row or upstream is not None
+    value = z.new_empty([math.prod(z.shape[:-1])] if by_row else [], dtype=working_dtype(z))
+    parts = zip(inputs, wanted, strict=True)
+    return [value, *(value.new_empty(x.shape if has_grads and is_ else 0) for x, is_ in parts)]
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.mark_non_differentiable(output[1])
+def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+    sources, labels, numbers, _, *ctx.how = inputs
+    ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
-    ctx.save_for_backward(output[1], inputs[0])
-    ctx.number_count = len(inputs[3])
+    ctx.counts = len(sources), len(labels), len(numbers)
+    ctx.no_labels = None if any(each is None for each in labels) else [None] * len(labels)
+    _, wanted, _, by_row = ctx.how
+    if by_row:
+        ctx.save_for_backward(*sources, *labels, *numbers)
+    else:  # not a memory bank's rows, which change before the backward pass
+        kept = [z if is_wanted else None for z, is_wanted in zip(sources, wanted, strict=True)]
+        ctx.save_for_backward(*kept, *output[1:])
 
 
-def _backward(ctx: Any, upstream: Tensor, _: None) -> tuple[Any, ...]:
-    grad, embeddings = ctx.saved_tensors
-    if not torch.is_grad_enabled():
-        upstream = _refuse_graph_op(upstream)
-    # This is grad * upstream, but the compiler cannot drop `embeddings` from it. Where they are an
-    # input of the graph, torch then refuses a second derivative too, even with retain_graph=False.
-    scaled = (torch.where(upstream.isnan(), embeddings, grad) * upstream).to(embeddings.dtype)
-    if torch.is_grad_enabled():
-        scaled = first_order_only(scaled, upstream, embeddings)
-    return scaled, None, None, [None] * ctx.number_count, None
+def _backward(ctx: Any, upstreams: list[Tensor]) -> tuple[Any, ...]:
+    (count, sets, numbers), (_, wanted, _, by_row) = ctx.counts, ctx.how
+    saved = list(ctx.saved_tensors)
+    sources, grads = saved[:count], saved[count:]
+    upstream = upstreams[0] if torch.is_grad_enabled() else _refuse_graph_op(upstreams[0])
+    factor = upstream.new_ones(()) if by_row else upstream
+    if by_row:
+        with torch.no_grad():
+            grads = loss_op(sources, grads[:sets], grads[sets:], upstream, *ctx.how)[1:]
+
+    def scaled(grad: Tensor, z: Tensor) -> Tensor:
+        # This is grad * factor, but the compiler cannot drop `z` from it. Where that is an input
+        # of the graph, torch then refuses a second derivative too, even with retain_graph=False.
+        grad = (torch.where(factor.isnan(), z, grad) * factor).to(z)
+        return first_order_only(grad, upstream, *sources) if torch.is_grad_enabled() else grad
+
+    results = [scaled(grads[at], sources[at]) if wanted[at] else None for at in range(count)]
+    return results, ctx.no_labels, [None] * numbers, *[None] * 5
 
 
 def _refuse_graph(upstream: Tensor) -> Tensor:
@@ -161,19 +192,28 @@ def _refuse_graph(upstream: Tensor) -> Tensor:
     return upstream.clone()
 
 
-# torch.library.custom_op would add wrappers that show in a small batch's time. Exported programs
-# store this name and the names of the arguments.
-_NAME = "simkernels::scalar"
-# It reads the labels on the host, which a CUDA graph cannot record. Nor can it record a check.
-_TAGS = [torch.Tag.cudagraph_unsafe, torch.Tag.pt2_compliant_tag]
-torch.library.define(_NAME, torch.library.infer_schema(_run, mutates_args=()), tags=_TAGS)
-torch.library.impl(_NAME, "default", _run)
-torch.library.register_fake(_NAME, _shapes)
-torch.library.register_autograd(_NAME, _backward, setup_context=_save)
-scalar_op = torch.ops.simkernels.scalar.default
+def _scalar(
+    embeddings: Tensor, labels: Tensor | None, text: str, numbers: list[Tensor], wants_grad: bool
+) -> tuple[Tensor, Tensor]:
+    value, grad = loss_op(
+        [embeddings], [labels], numbers, None, text, [wants_grad], "within", False
+    )
+    return value, grad
 
-_REFUSAL = "simkernels::refuse_graph"
-torch.library.define(_REFUSAL, "(Tensor upstream) -> Tensor", tags=_TAGS)
-torch.library.impl(_REFUSAL, "default", _refuse_graph)
-torch.library.register_fake(_REFUSAL, lambda upstream: torch.empty_like(upstream))
-_refuse_graph_op = torch.ops.simkernels.refuse_graph.default
+
+def _define(name: str, run: Callable[..., object], key: str = "default") -> Any:
+    """torch.library.custom_op would add wrappers that show in a small batch's time."""
+    # These read labels on the host, which a CUDA graph cannot record. Nor can it record a check.
+    tags = [torch.Tag.cudagraph_unsafe, torch.Tag.pt2_compliant_tag]
+    schema = torch.library.infer_schema(run, mutates_args=())
+    torch.library.define(f"simkernels::{name}", schema, tags=tags)
+    torch.library.impl(f"simkernels::{name}", key, run)
+    return getattr(torch.ops.simkernels, name).default
+
+
+# Exported programs store the names of an op and its arguments. Release 0.1.0's hold `scalar`.
+loss_op, _refuse_graph_op = _define("loss", _run), _define("refuse_graph", _refuse_graph)
+scalar_op = _define("scalar", _scalar, "CompositeImplicitAutograd")
+torch.library.register_fake(loss_op, _shapes)
+torch.library.register_autograd(loss_op, _backward, setup_context=_save)
+torch.library.register_fake(_refuse_graph_op, lambda upstream: torch.empty_like(upstream))

@@ -1,7 +1,7 @@
 """The public ops that take no labels."""
 
-import functools
 import itertools
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -50,15 +50,10 @@ def _pairwise(name: str, x: Tensor, y: Tensor | None, phi: Phi, unit_length: boo
         others = [y]
         checks.matching_matrices(("x", "y"), x, y)
 
-    def call(x: Tensor, *others: Tensor) -> Tensor:
-        def compute(rows: Tensor) -> Tensor:
-            sides = others if rows is x else [side.to(rows) for side in others]
-            return pairwise(phi, rows, *sides, unit_length=unit_length)
-
-        return retry_in_float64(compute, x)
-
+    call = partial(retry_in_float64, partial(pairwise, phi, unit_length=unit_length))
     try:
-        return checked((name, None), leading_rows, call, call, x, *others)
+        sides = x, *others
+        return checked((name, None), x, partial(call, *sides), lambda: (call, leading_rows(*sides)))
     except RuntimeError as error:
         explain(error, (len(x), len(x if y is None else y)), x, _CHEAPER)
         raise
@@ -70,7 +65,7 @@ def pairwise(phi: Phi, *sides: Tensor, unit_length: bool = False) -> Tensor:
 
 
 def pairwise_step(phi: Phi, unit_length: bool = False) -> Forward:
-    return functools.partial(_pairwise_forward, phi, unit_length)
+    return partial(_pairwise_forward, phi, unit_length)
 
 
 def _pairwise_forward(phi: Phi, unit_length: bool, wants_grad: bool, *sides: Tensor) -> Any:
@@ -137,5 +132,6 @@ def cholesky_logdet(matrices: Tensor) -> Tensor:
         return retry_in_float64(lambda stack: stack_logdets(stack, complaint), stack)
 
     stack = matrices if len(shape) == 3 else matrices.reshape(shape[:-2].numel(), *shape[-2:])
-    logdets = checked(("cholesky_logdet", None), leading_blocks, call, call, stack)
+    name = "cholesky_logdet", None
+    logdets = checked(name, stack, partial(call, stack), lambda: (call, leading_blocks(stack)))
     return logdets if len(shape) == 3 else logdets.view(shape[:-2])

@@ -1,6 +1,5 @@
 """From a user's embeddings and labels to a sorted batch, and from its gradient back."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -12,109 +11,27 @@ from torch import Tensor
 from simkernels import checks
 from simkernels.backends import backend_for
 from simkernels.backends.closed_forms import by_autograd
-from simkernels.backends.contract import Backend, Gathered, Recipe
+from simkernels.backends.contract import Backend, Gathered
 from simkernels.batch import (
     Batch,
     Groups,
     Integers,
     Labels,
-    Scalar,
-    device_labels,
     refuse_capture,
     row_labels,
     upload,
 )
 from simkernels.ops.autograd import Forward, chain, differentiable, full_precision
-from simkernels.ops.compiled import as_one_op, outside_graph, working_dtype
+from simkernels.ops.compiled import outside_graph
 from simkernels.ops.first_call import Name, checked
 from simkernels.ops.retry import retry_in_float64, widen_if_parallel
 from simkernels.ops.samples import labelled_rows
-from simkernels.settings import Configured
-
-
-class Objective(Configured, ABC):
-    """A scalar of embeddings and labels that takes its gradient in the forward pass."""
-
-    @property
-    @abstractmethod
-    def unit_length(self) -> bool:
-        """Whether it wants the rows scaled to unit length."""
-
-    @abstractmethod
-    def evaluate(self, batch: Batch) -> Scalar:
-        """The value for a batch that is not empty. Adds the gradient to `batch.grad`, if set."""
-
-    def recipe(self) -> Recipe | None:
-        """The same scalar in a form that a GPU can take whole, if it has one."""
-        return None
-
-    def run(self, embeddings: Tensor, labels: Labels | None) -> Tensor:
-        """The value, as a single node of the graph."""
-        checks.embeddings(embeddings)
-        if torch.compiler.is_compiling():
-            return as_one_op(self, embeddings, labels)
-        return self.run_eagerly(embeddings, labels)
-
-    def run_eagerly(self, embeddings: Tensor, labels: Labels | None) -> Tensor:
-        return checked(self._name(), labelled_rows, self._value, self._value, embeddings, labels)
-
-    def value_and_gradient(
-        self, embeddings: Tensor, labels: Labels | None
-    ) -> tuple[Tensor, Tensor]:
-        return checked(self._name(), labelled_rows, self._value, self._both, embeddings, labels)
-
-    def _name(self) -> Name:
-        f = self.__dict__.get("f")  # the set function of a measure or of SIMLoss
-        return type(self).__name__, None if f is None else type(f)
-
-    def _value(self, embeddings: Tensor, labels: Labels | None) -> Tensor:
-        forward = partial(self._forward, labels, embeddings.dtype)
-        return retry_in_float64(partial(differentiable, forward), embeddings)
-
-    def _both(self, embeddings: Tensor, labels: Labels | None) -> tuple[Tensor, Tensor]:
-        forward: Forward = partial(self._forward, labels, working_dtype(embeddings))
-        grad: Any = None
-
-        def compute(z: Tensor) -> Tensor:
-            nonlocal grad
-            value, pullback, saved = forward(True, z)
-            (grad,) = pullback(value.new_ones(()), *saved)
-            return value
-
-        with full_precision(embeddings):
-            value = retry_in_float64(compute, embeddings)
-        return value, grad if grad.dtype == value.dtype else grad.to(value)
-
-    def _forward(
-        self, labels: Labels | None, grad_dtype: torch.dtype, wants_grad: bool, z: Tensor
-    ) -> Any:
-        # A subclass may have changed the formula, so a recipe is not inherited.
-        recipe = self.recipe() if "recipe" in vars(type(self)) else None
-        whole = recipe and backend_for(z).whole_loss(z, recipe)
-        if whole:
-            return whole(device_labels(z, labels), grad_dtype, wants_grad, z)
-        return _scalar(self, *_grouped(z, labels), wants_grad, z)
 
 
 def _grouped(embeddings: Tensor, labels: Labels | None) -> tuple[Integers, Groups]:
     refuse_capture(embeddings)
     ids = row_labels(embeddings.shape, labels)
     return backend_for(embeddings).group(ids)
-
-
-def _scalar(
-    objective: Objective, order: Integers, groups: Groups, wants_grad: bool, z: Tensor
-) -> tuple[Tensor, Callable[..., tuple[Tensor]], Gathered]:
-    backend = backend_for(z)
-    gathered = backend.gather(_flat(z), order, objective.unit_length, wants_grad)
-    if objective.unit_length:
-        widen_if_parallel(gathered.rows)
-    value = objective.evaluate(Batch(gathered.rows, groups, gathered.grad)) if len(order) else 0.0
-    value = guarded(_as_tensor(value, gathered.rows), gathered.guard)
-    if gathered.inverse_lengths is None and gathered.grad is not None:
-        # Then `scatter` reads only the shape of the rows, so their memory can go now.
-        gathered = Gathered(gathered.grad, None, gathered.guard, gathered.grad)
-    return value, partial(_scatter, backend, order, z.shape), gathered
 
 
 def _scatter(
@@ -127,11 +44,9 @@ def _scatter(
     return (grad if len(shape) == 2 else grad.view(shape),)
 
 
-def _as_tensor(value: Scalar, like: Tensor) -> Tensor:
-    if isinstance(value, Tensor):
-        return value.to(like.dtype)
-    # new_full needs no copy to a GPU, but refuses to overflow to infinity.
-    return like.new_full((), value) if abs(value) < 1e38 else like.new_tensor(value)
+def _checked(name: Name, call: Callable[..., Tensor], z: Tensor, labels: Labels | None) -> Tensor:
+    run = partial(call, checks.embeddings(z), labels)
+    return checked(name, z, run, lambda: (call, labelled_rows(z, labels)))
 
 
 def through_autograd(batch: Batch, total: Callable[[Batch], Tensor]) -> Tensor:
@@ -149,7 +64,7 @@ def on_batch(
 ) -> Tensor:
     """compute(batch), written with differentiable ops."""
     call = partial(_on_batch, compute, unit_length)
-    return checked(name, labelled_rows, call, call, checks.embeddings(embeddings), labels)
+    return _checked(name, call, embeddings, labels)
 
 
 def _on_batch(
@@ -182,7 +97,7 @@ def in_one_node(
     after another.
     """
     call = partial(_in_one_node, step, unit_length, per_row)
-    return checked((name, None), labelled_rows, call, call, checks.embeddings(embeddings), labels)
+    return _checked((name, None), call, embeddings, labels)
 
 
 def _in_one_node(

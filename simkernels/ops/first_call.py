@@ -6,7 +6,7 @@ One that fails the check, or whose kernels later cannot start, runs on `referenc
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeAlias, TypeVar
+from typing import TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
@@ -20,6 +20,8 @@ from simkernels.ops.comparison import Inputs, converted, expect, outcome, shaken
 
 #: A call's name and the class of its set function, if any: whatever decides the kernels it runs.
 Name: TypeAlias = tuple[str, type | None]
+#: A differentiable form of the call, and a sample of its arguments.
+Trial: TypeAlias = tuple[Callable[..., Tensor], Inputs]
 _Key: TypeAlias = tuple[Name, torch.dtype, torch.device, bool]
 _Result = TypeVar("_Result")
 
@@ -35,39 +37,29 @@ class _Fault(Exception):
 
 
 def checked(
-    name: Name,
-    sample: Callable[..., Inputs],
-    call: Callable[..., Tensor],
-    run: Callable[..., _Result],
-    *inputs: Any,
+    name: Name, z: Tensor, run: Callable[[], _Result], trial: Callable[[], Trial]
 ) -> _Result:
-    """run(*inputs), on a backend that gets call(*sample(*inputs)) right.
-
-    `run` is `call` itself, or a form of it that autograd cannot follow.
-    """
-    key = (name, inputs[0].dtype, inputs[0].device, allows_tf32())
+    """run(), a call on the rows `z`, on a backend that gets its trial right."""
+    key = (name, z.dtype, z.device, allows_tf32())
     is_trusted = _is_trusted.get(key)
     if not is_trusted:
         if backends.choice():
-            return run(*inputs)
+            return run()
         if is_trusted is None:
-            is_trusted = _first_call(key, sample, call, inputs)
+            is_trusted = _first_call(key, z, trial)
     if is_trusted:
         try:
-            return run(*inputs)
+            return run()
         except LaunchError as error:
             if backends.choice():
                 raise
             _distrust(key, str(error))
     with on_backend("reference"):
-        return run(*inputs)
+        return run()
 
 
-def _first_call(
-    key: _Key, sample: Callable[..., Inputs], call: Callable[..., Tensor], inputs: Inputs
-) -> bool:
+def _first_call(key: _Key, z: Tensor, trial: Callable[[], Trial]) -> bool:
     """Whether this call may use the default backend."""
-    z = inputs[0]
     if not backends.is_on_trial(z) or backends.backend_for(z) is reference:
         return _is_trusted.setdefault(key, True)
     if is_capturing(z):
@@ -79,7 +71,7 @@ def _first_call(
         # A new thread has none of the caller's modes: autocast, no_grad, checkpointing's hooks,
         # or the dispatch keys that are off inside a compiled op.
         with ThreadPoolExecutor(1) as pool:
-            is_settled = pool.submit(_check, sample, call, inputs).result()
+            is_settled = pool.submit(_check, z, trial).result()
     except _Fault as fault:
         _distrust(key, str(fault))
         return False
@@ -90,23 +82,24 @@ def _first_call(
     return True
 
 
-def _check(sample: Callable[..., Inputs], call: Callable[..., Tensor], inputs: Inputs) -> bool:
+def _check(z: Tensor, trial: Callable[[], Trial]) -> bool:
     """Whether the kernels were seen to be right. Raises `_Fault` if they were seen to be wrong."""
-    device, index = inputs[0].device, inputs[0].get_device()  # -1 selects no device
+    device, index = z.device, z.get_device()  # -1 selects no device
     with (
         torch.cuda.device(index),
         torch.autograd.set_multithreading_enabled(False),  # our caller may be autograd's thread
         torch.random.fork_rng([index] if index >= 0 else []),  # a subclass may draw numbers
     ):
         with torch.no_grad():
-            rows = converted(sample(*inputs), "cpu")
+            call, sample = trial()
+            rows = converted(sample, "cpu")
         complaints = []
         # A fault shows again on rows nearby. A maximum that happened to be tied does not.
-        for trial in (rows, shaken(rows, 0.02)):
-            expectation = expect(call, trial, device)
+        for inputs in (rows, shaken(rows, 0.02)):
+            expectation = expect(call, inputs, device)
             if not expectation.is_telling:
                 return False
-            errors = expectation.errors(_on_triton(call, converted(trial, device)))
+            errors = expectation.errors(_on_triton(call, converted(inputs, device)))
             if expectation.allows(errors):
                 return True
             complaints.append(

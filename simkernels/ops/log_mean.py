@@ -1,17 +1,20 @@
 """The logarithm of a mean RBF similarity between classes, exact however small the mean is."""
 
 import math
+from collections.abc import Iterator
+from functools import partial
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from simkernels.backends import backend_for
 from simkernels.backends.contract import PairWeights, Reduction
-from simkernels.backends.panels import panels
-from simkernels.batch import Batch, Scalar, upload
+from simkernels.backends.panels import Weigh, fixed_weights, larger_rows, panels
+from simkernels.batch import Batch, Scalar
+from simkernels.ops.call import Shard
 from simkernels.ops.reductions import weighted_total
 from simkernels.ops.retry import NeedsFloat64, known_to_fail
+from simkernels.ops.sides import Sides
 from simkernels.similarity import Kind, Phi
 
 # Above the root of the smallest normal number, whatever underflowed is far too small to show.
@@ -19,7 +22,7 @@ _SMALLEST_MEAN = {dtype: torch.finfo(dtype).tiny ** 0.5 for dtype in (torch.floa
 
 
 def log_mean_between_classes(
-    batch: Batch,
+    batch: Sides,
     phi: Phi,
     reduction: Reduction,
     weights: PairWeights,
@@ -28,10 +31,10 @@ def log_mean_between_classes(
 ) -> Scalar:
     """scale * log(`weighted_total`), for an RBF and weights that make it a mean over other classes.
 
-    This must be an objective's first term, since it rescales `batch.grad` once the mean is known.
+    This must be an objective's first term, since it rescales the gradients once the mean is known.
     """
-    grad, smallest = batch.grad, _SMALLEST_MEAN[batch.rows.dtype]
-    mean = weighted_total(batch, batch, phi, reduction, weights)
+    smallest = _SMALLEST_MEAN[batch.rows.dtype]
+    mean = batch.weighted_total(phi, reduction, weights)
     # Unit rows are at most 2 apart. That usually settles it, with no wait for a GPU.
     may_underflow = not unit_length or math.exp(-4 * phi.decay) < smallest
     if may_underflow and known_to_fail(mean < smallest):
@@ -40,36 +43,38 @@ def log_mean_between_classes(
         return _in_log_domain(batch, phi.decay, reduction, weights, scale)
     if not isinstance(mean, Tensor):
         mean = mean or math.nan  # only rows that are not finite can still give 0
-    if grad is not None:
+    for grad in batch.grads:
         grad.mul_(scale / mean)
     return scale * (mean.log() if isinstance(mean, Tensor) else math.log(mean))
 
 
 def _in_log_domain(
-    batch: Batch, decay: float, reduction: Reduction, weights: PairWeights, scale: float
+    batch: Sides, decay: float, reduction: Reduction, weights: PairWeights, scale: float
 ) -> Tensor:
     """The same from the RBF's exponents: one pass for the value, and one for the gradient."""
-    rows, groups, backend = batch.rows, batch.groups, backend_for(batch.rows)
-    exponent = Phi(Kind.SQUARED_DISTANCE, -decay)
-    reduction = Reduction.LOGSUMEXP if reduction == Reduction.SUM else reduction
-    classes = upload(groups.classes(), rows)
-    log_row, log_column = (upload(np.log(part), rows) for part in weights.arrays(batch, batch)[1:])
+    rows, shard, exponent = batch.rows, batch.shard or Shard(), Phi(Kind.SQUARED_DISTANCE, -decay)
+    by_class = Reduction.LOGSUMEXP if reduction == Reduction.SUM else reduction
 
-    def log_terms(table: Tensor, panel: range) -> Tensor:
-        own = classes[panel.start : panel.stop]
-        terms: Tensor = table + log_column[:, None] + log_row[own]
-        return terms.scatter_(0, own[None], -math.inf)
+    def log_sums(side: Batch, weigh: Weigh) -> Iterator[Tensor]:
+        for panel in panels(range(len(rows)), len(side.groups), larger_rows(batch, side)):
+            table = backend_for(rows).class_reduce(batch, side, exponent, by_class, panel).values
+            yield (table + weigh(table, panel).log()).logsumexp((0, 1))
 
-    def log_sum(panel: range) -> Tensor:
-        table = backend.class_reduce(batch, batch, exponent, reduction, panel)
-        return log_terms(table.values, panel).logsumexp((0, 1))
+    def shares(weigh: Weigh, factor: float, table: Tensor, panel: range) -> Tensor:
+        return factor * scale * (table + weigh(table, panel).log() - log_mean).exp()
 
-    def shares(table: Tensor, panel: range) -> Tensor:
-        return scale * (log_terms(table, panel) - log_mean).exp()
-
-    pieces = panels(range(rows.shape[0]), len(groups), rows)
-    log_mean: Tensor = torch.stack([log_sum(panel) for panel in pieces]).logsumexp(0)
-    if batch.grad is not None:
-        batch.grad.zero_()
-        weighted_total(batch, batch, exponent, reduction, shares)
+    for grad in batch.grads:
+        grad.zero_()
+    with batch.parts(reduction) as parts:
+        weighed = [
+            (side, factor, fixed_weights(batch, side, batch.weights_with(side, weights)))
+            for side, factor in parts
+            if len(side.groups)
+        ]
+        own = [log_sum for side, _, weigh in weighed for log_sum in log_sums(side, weigh)]
+        by_shard = rows.new_zeros(shard.size)
+        by_shard[shard.place] = torch.stack(own).logsumexp(0) if own else -math.inf
+        log_mean: Tensor = batch.total(by_shard).logsumexp(0)
+        for side, factor, weigh in weighed if batch.grads else []:
+            weighted_total(batch, side, exponent, by_class, partial(shares, weigh, factor))
     return log_mean * scale

@@ -4,7 +4,7 @@ Functions named `*_total` are terms of an objective: they add their gradient to 
 The others are differentiable.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any, cast
 
@@ -73,13 +73,6 @@ def row_total(
         upstream = slopes if isinstance(slopes, Tensor) else torch.from_numpy(slopes)
         backend.row_reduce_grad(batch, phi, reduction, values, upstream)
     return total
-
-
-def contrast(
-    x: Batch, columns: Sequence[Batch], gain: float, weights: Tensor | None, mirrored: bool = False
-) -> Tensor:
-    """`Backend.contrast`: each row's term. Adds the gradient of their sum under `weights`."""
-    return backend_for(x.rows).contrast(x, columns, gain, weights, mirrored)
 
 
 def farthest_pair(batch: Batch) -> tuple[float, int, int]:

@@ -35,23 +35,27 @@ def known_to_fail(failed: Array | bool) -> bool:
     return False
 
 
-def widen_if_parallel(rows: Tensor, are_unit: bool = True) -> None:
-    """Asks for float64 if all rows point nearly one way, as an untrained deep network's do.
+def are_parallel(rows: Tensor, are_unit: bool = True) -> bool:
+    """Whether all rows point nearly one way, as an untrained deep network's do.
 
     What tells their directions apart is then in float32's last digits.
     """
     entries = None if rows.dtype == torch.float64 else host_entries(rows)
     if entries is None or len(entries) < 2:
-        return
+        return False
     first, last = entries[0], entries[-1]
     # One pair settles it for nearly every batch. vdot does not warn of an overflow.
     squares = 1.0 if are_unit else float(np.vdot(first, first)) * float(np.vdot(last, last))
     if not float(np.vdot(first, last)) > _PARALLEL * squares**0.5:
-        return
+        return False
     with np.errstate(all="ignore"):
         mean = entries.mean(0, np.float64)
-        if mean.dot(mean) > _PARALLEL * np.linalg.norm(entries, axis=1).mean() ** 2:
-            raise NeedsFloat64
+        return bool(mean.dot(mean) > _PARALLEL * np.linalg.norm(entries, axis=1).mean() ** 2)
+
+
+def widen_if_parallel(rows: Tensor, are_unit: bool = True) -> None:
+    if are_parallel(rows, are_unit):
+        raise NeedsFloat64
 
 
 def widen_if_extreme(rows: Tensor) -> None:
@@ -73,29 +77,29 @@ def host_entries(rows: Tensor) -> NDArray[Any] | None:
     return (rows.detach() if rows.requires_grad else rows).numpy()  # force=True takes twice as long
 
 
-def waiting_once(compute: Callable[[Tensor], Tensor], source: Tensor) -> Tensor:
-    """compute(source), with one wait for the GPU however many factorisations it has to check."""
+def waiting_once(compute: Callable[..., Tensor], *sources: Tensor) -> Tensor:
+    """compute(*sources), with one wait for the GPU however many factorisations it has to check."""
     unread: list[Tensor] = []
     token = _unread.set(unread)
     try:
-        result = compute(source)
+        result = compute(*sources)
     finally:
         _unread.reset(token)
     if not unread or not any(torch.stack(unread).tolist()):
         return result
-    if source.dtype != torch.float64:
+    if sources[0].dtype != torch.float64:
         raise NeedsFloat64
-    return compute(source)  # this time it stops at the block that fails, and names it
+    return compute(*sources)  # this time it stops at the block that fails, and names it
 
 
-def retry_in_float64(compute: Callable[[Tensor], Tensor], source: Tensor) -> Tensor:
-    if source.is_cuda:
+def retry_in_float64(compute: Callable[..., Tensor], *sources: Tensor) -> Tensor:
+    if sources[0].is_cuda:
         compute = partial(waiting_once, compute)
     # Starting from the user's tensor matters: scaling it to unit length in float32 already
     # rounds more than an ill-conditioned block can bear.
     try:
-        return compute(source)
+        return compute(*sources)
     except NeedsFloat64:
         pass
-    wide = (source.cpu() if source.is_mps else source).double()  # MPS has no float64
-    return compute(wide).float().to(source.device)
+    wide = [(z.cpu() if z.is_mps else z).double() for z in sources]  # MPS has no float64
+    return compute(*wide).float().to(sources[0].device)

@@ -1,5 +1,7 @@
 """A few hundred rows of a call's arguments, as arguments of the same call."""
 
+from collections.abc import Callable, Sequence
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -18,6 +20,15 @@ def labelled_rows(z: Tensor, labels: Labels | None) -> tuple[Tensor, Integers | 
     per_class = max(1, count // max(1, min(len(groups), 8)))
     chosen = np.sort(order[ranks < per_class][:count])
     return z[torch.from_numpy(chosen)], None if labels is None else ids[chosen]
+
+
+def sets_of_rows(
+    sets: Sequence[Tensor], labels: Sequence[Labels | None], ids: Callable[[], list[Integers]]
+) -> list[Tensor | Integers | None]:
+    """The sets, and then their labels. `ids` gives class numbers that several sets share."""
+    known = ids() if len(sets) > 1 else labels
+    rows, numbers = zip(*map(labelled_rows, sets, known), strict=True)
+    return [*rows, *numbers]
 
 
 def leading_rows(*sides: Tensor) -> list[Tensor]:

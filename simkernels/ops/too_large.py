@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from simkernels.batch import Labels, group, row_labels
-from simkernels.ops.compiled import outside_graph, working_dtype
+from simkernels.ops.call import working_dtype
+from simkernels.ops.compiled import outside_graph
 
 _FOR_ROWS_BY_CLASSES = (
     "For a sum over it, sk.total_information holds no such matrix, and with per_class=True gives "

@@ -1,0 +1,99 @@
+"""The loss of two towers: each query has to pick out its own key."""
+
+from collections.abc import Sequence
+from typing import ClassVar, Literal
+
+import torch
+from torch import Tensor, nn
+
+from simkernels import checks
+from simkernels.backends import backend_for
+from simkernels.backends.contract import Matching
+from simkernels.batch import Scalar
+from simkernels.ops.autograd import Grads, Result
+from simkernels.ops.call import Call, flat
+from simkernels.ops.objective import Objective
+from simkernels.ops.sides import Sides
+
+
+class InfoNCELoss(Objective, nn.Module):
+    """The cross-entropy of each query's cosines with all keys and negatives, over `temperature`.
+
+    Key i is the right answer for query i. With `symmetric`, that is averaged with the loss of the
+    keys against the queries, as in CLIP. With reduction="none" the result has a term for each pair.
+    """
+
+    settings: ClassVar = {
+        "temperature": checks.learnable,
+        "symmetric": checks.flag,
+        "reduction": checks.one_of("mean", "none"),
+    }
+    learnable = "temperature"
+    unit_length = True
+
+    def __init__(
+        self,
+        temperature: float | Tensor = 0.05,
+        symmetric: bool = False,
+        reduction: Literal["mean", "none"] = "mean",
+    ) -> None:
+        super().__init__()
+        self.temperature = temperature
+        self.symmetric = symmetric
+        self.reduction = reduction
+
+    def forward(self, queries: Tensor, keys: Tensor, negatives: Tensor | None = None) -> Tensor:
+        """Queries and keys are [B, d]. Each query meets all negatives, [M, d] or [B, m, d]."""
+        return self.run(paired_call(self, queries, keys, negatives))
+
+    @property
+    def is_by_row(self) -> bool:
+        return self.reduction == "none"
+
+    def row_terms(self, batch: Sides, weights: Tensor | None) -> Tensor:
+        contrast, gain = backend_for(batch.rows).contrast, 1 / float(self.temperature)
+        if not self.symmetric:
+            terms = contrast(batch, batch.columns, gain, weights)
+        elif not batch.peers:
+            halves = None if weights is None else weights.repeat(2) / 2
+            terms = contrast(batch, batch.columns, gain, halves, True).view(2, -1).mean(0)
+        else:  # the keys meet the other shards' queries too
+            half = None if weights is None else weights / 2
+            terms = contrast(batch, batch.columns, gain, half) / 2
+            terms += contrast(batch.others[0], [batch, batch.peers[0]], gain, half) / 2
+        batch.note_slope(-gain / 2)
+        return terms
+
+    def evaluate(self, batch: Sides) -> Scalar:
+        if not (pairs := len(batch.row_classes)):
+            return 0.0
+        weights = batch.rows.new_full((len(batch.groups),), 1 / pairs)
+        return batch.total(self.row_terms(batch, weights if batch.grads else None).dot(weights))
+
+    def take_whole(
+        self, call: Call, sets: Sequence[Tensor], grad_dtype: torch.dtype, wants_grad: bool
+    ) -> Result | None:
+        backend = backend_for(sets[0])
+        recipe = Matching(1 / float(self.temperature), sets[0].shape[0], self.symmetric)
+        # Asking with the queries first spares a backend with no such kernels the copy.
+        if self._is_overridden or not backend.whole_loss(sets[0], recipe):
+            return None
+        z = torch.cat([flat(rows) for rows in sets])
+        if not (whole := backend.whole_loss(z, recipe)):
+            return None
+        grad_dtype = torch.promote_types(grad_dtype, z.dtype)
+        value, to_rows, saved = whole(None, grad_dtype, wants_grad, z)
+        shapes = [rows.shape for rows in sets]
+
+        def pullback(upstream: Tensor, *saved: Tensor | None) -> Grads:
+            grads = to_rows(upstream, *saved)[0].split_with_sizes([s[:-1].numel() for s in shapes])
+            return [*grads[:2], *(grad.view(shapes[2]) for grad in grads[2:])]
+
+        return value, pullback, saved
+
+
+def paired_call(
+    loss: InfoNCELoss, queries: Tensor, keys: Tensor, negatives: Tensor | None = None
+) -> Call:
+    sets = (queries, keys) if negatives is None else (queries, keys, negatives)
+    return Call(sets, (None,) * len(sets), "paired", loss.learnable_tensor())

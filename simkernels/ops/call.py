@@ -1,0 +1,106 @@
+"""A loss's arguments as the user gave them, and the way to sides that are sorted by class."""
+
+from collections.abc import Callable, Sequence
+from typing import Literal, NamedTuple, TypeAlias
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from simkernels import checks
+from simkernels.backends import backend_for
+from simkernels.backends.contract import Gathered
+from simkernels.batch import Groups, Integers, Labels, group, is_text, refuse_capture, sample_labels
+
+#: The first set has the rows i. The columns j are all sets ("within"), the other sets ("across"),
+#: or keys and then negatives ("paired"), where key i is the one positive of row i.
+Pairing: TypeAlias = Literal["within", "across", "paired"]
+
+_NAMES = (("embeddings", "labels"), ("ref_emb", "ref_labels"))
+
+
+class Shard(NamedTuple):
+    """One process's place in a call whose rows are divided. By default it is the only one."""
+
+    place: int = 0
+    size: int = 1
+    add_up: Callable[[Tensor], object] = id  # sums over the shards, in place
+    classes: Groups | None = None  # of the rows i of all shards
+    has_peers: bool = False  # whether the second half of the sets is the other shards' rows
+
+
+class Call(NamedTuple):
+    sets: Sequence[Tensor]  # each [N, d] or [B, views, d]
+    labels: Sequence[Labels | None]  # one for each set
+    pairing: Pairing = "within"
+    temperature: Tensor | None = None  # or tau, where that is a tensor
+    shard: Shard | None = None
+
+    @property
+    def inputs(self) -> Sequence[Tensor]:
+        """All that may need a gradient."""
+        return self.sets if self.temperature is None else [*self.sets, self.temperature]
+
+    def check(self) -> None:
+        """Reads no tensor, so torch.compile can trace it."""
+        if self.pairing == "paired":
+            checks.pairs(*self.sets)
+            return
+        checks.embeddings(self.sets[0])
+        if self.pairing == "across":
+            checks.reference(self.sets[0], self.sets[1], *self.labels)
+
+    def ids(self, lasting: bool = False) -> list[Integers]:
+        """Each set's checked class numbers, one for each sample, on the host."""
+        sets = self.sets
+        refuse_capture(sets[0])
+        if self.pairing == "paired":
+            pairs = np.arange(sets[0].shape[0])
+            return [pairs, pairs, *(np.full(z.shape[0], -1) for z in sets[2:])]
+        ids = [
+            sample_labels(z.shape, labels, lasting=lasting or len(sets) > 1, names=_NAMES[at > 0])
+            for at, (z, labels) in enumerate(zip(sets, self.labels, strict=True))
+        ]
+        is_across = self.pairing == "across" and len(ids[0]) and len(ids[1])
+        if is_across and is_text(self.labels[0]) != is_text(self.labels[1]):
+            raise TypeError(
+                "labels and ref_labels must both be numbers or both be names, or no class would "
+                "be on both sides."
+            )
+        return ids
+
+
+class Sorting:
+    """The way from one set to its sorted rows, and back. It holds no tensor."""
+
+    def __init__(self, z: Tensor, ids: Integers) -> None:
+        self.backend, self.shape = backend_for(z), z.shape
+        self.order, self.groups = group(ids.repeat(z.shape[1]) if z.dim() == 3 else ids)
+        self.size = self.shape[:-1].numel()
+
+    def gather(self, z: Tensor, unit_length: bool, with_grad: bool = False) -> Gathered:
+        return self.backend.gather(flat(z), self.order, unit_length, with_grad)
+
+    def scatter(self, scale: Tensor, grad: Tensor, rows: Tensor, lengths: Tensor | None) -> Tensor:
+        gathered = Gathered(rows, lengths, None, None)
+        grad = self.backend.scatter(grad, scale, gathered, self.order, self.size)
+        return grad if len(self.shape) == 2 else grad.view(self.shape)
+
+    def places(self) -> Integers:
+        """Each sorted row's place in a result by rows, which lists one view after another."""
+        if len(self.shape) == 2:
+            return self.order
+        return self.order % self.shape[1] * self.shape[0] + self.order // self.shape[1]
+
+
+def flat(z: Tensor) -> Tensor:
+    return z if z.dim() == 2 else z.flatten(0, 1)
+
+
+def working_dtype(z: Tensor) -> torch.dtype:
+    return torch.float64 if z.dtype == torch.float64 else torch.float32
+
+
+def guarded(result: Tensor, guard: Tensor | None) -> Tensor:
+    """NaN if a row was not finite. A kernel may not show it: RBF turns infinity into 0."""
+    return result if guard is None else result * guard
