@@ -81,7 +81,7 @@ class InfoNCELoss(Objective, nn.Module):
         z = torch.cat([flat(rows) for rows in sets])
         if not (whole := backend.whole_loss(z, recipe)):
             return None
-        grad_dtype = torch.promote_types(grad_dtype, z.dtype)
+        grad_dtype = grad_dtype if grad_dtype == z.dtype else torch.float32
         value, to_rows, saved = whole(None, grad_dtype, wants_grad, z)
         shapes = [rows.shape for rows in sets]
 
