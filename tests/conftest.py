@@ -31,7 +31,12 @@ HAS_TRITON = importlib.util.find_spec("triton") is not None
 # How many of each test's cases the interpreter runs, unless the test's name says otherwise.
 SAMPLE = 5
 IN_FULL = ("test_value_and_gradient_match_the_formula", "dense_torch")
-FILES_IN_FULL = ("test_triton_paths.py", "test_tf32.py", "test_first_call.py")
+FILES_IN_FULL = (
+    "test_triton_paths.py",
+    "test_triton_counts.py",
+    "test_tf32.py",
+    "test_first_call.py",
+)
 MANY_CALLS = ("finite_differences", "tile_edge")
 ASKS_FOR_A_BACKEND = r"(def \w+|usefixtures)\([^)]*\b(\w*backend|target|default_choice)\b"
 

@@ -12,15 +12,16 @@ from conftest import MODE
 
 import simkernels
 
-SHARED_MEMORY = {75: 64 * 1024, 80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}
+# Code for sm_80 also runs on sm_86, which has no more than sm_89.
+SHARED_MEMORY = {75: 64 * 1024, 80: 99 * 1024, 89: 99 * 1024, 90: 227 * 1024}
 TENSOR_CORES = {80: "mma.sync", 89: "mma.sync", 90: "wgmma"}
 # Their narrow offsets stay within a tile, and `MAX_SIDE` or the registers bound its size.
 BOUNDED = ("_factor", "pack", "walk_pairs", "walk_nearest", "add_panel")
 
-# Each takes most of a minute until Triton has cached it. These have both configurations of tiles.
-TARGETS = [(80, "float32"), (89, "float32"), (90, "float32"), (90, "float64")]
+# Each takes a minute or two until Triton has cached it. These have both configurations of tiles.
+TARGETS = [(80, "float32"), (90, "float32"), (90, "float64")]
 if MODE == "everything":
-    TARGETS += [(80, "float64"), (89, "float64"), (75, "float32"), (75, "float64")]
+    TARGETS += [(89, "float32"), (80, "float64"), (89, "float64"), (75, "float32"), (75, "float64")]
     TARGETS += [(capability, "tf32") for capability in TENSOR_CORES]
 
 
@@ -54,6 +55,8 @@ def test_every_kernel_compiles_and_suits_the_gpu(capability, mode):
     for kernel in kernels:
         assert kernel["shared"] <= SHARED_MEMORY[capability], kernel
         assert kernel["narrow_products"] == 0 or kernel["name"].startswith(BOUNDED), kernel
+        if kernel["name"].startswith(("walk_pairs", "add_panel")):
+            assert kernel["single_halves"] == 0, f"the compiler has lost an alignment in {kernel}"
         if capability in TENSOR_CORES and mode != "float64" and kernel["products"]:
             assert kernel["instructions"] == [TENSOR_CORES[capability]], kernel
             assert kernel["products_without_tensor_cores"] == 0, kernel

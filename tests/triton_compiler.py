@@ -70,6 +70,7 @@ def compile_instead_of_running(capability: int) -> dict:
         if "DEPTH" in arguments and "SPLIT" in arguments:
             name += f" task={arguments.get('TASK')} split={arguments['SPLIT']}"
             name += f" depth={arguments['DEPTH']} resident={arguments.get('RESIDENT')}"
+            name += " sharp" * arguments.get("SHARP", False)
         if "REDUCTION" in arguments:
             name += f" {Reduction(arguments['REDUCTION']).name}"
         compiled[result.hash] = name, result
@@ -118,6 +119,9 @@ def call_losses(dtype: torch.dtype, samples: int, width: int, decay: float) -> N
             whole(labels, dtype, False, z)
             value, pullback, saved = whole(labels, dtype, True, z)
             pullback(value, *saved)
+    if whole := backend.whole_loss(z, Contrast(1.0)):
+        value, pullback, saved = whole(labels, dtype, True, z, torch.tensor(0.1))
+        pullback(value, *saved)
 
 
 def registers_and_spills(cubin: bytes) -> tuple[int, int]:
@@ -150,6 +154,7 @@ def needs(name: str, kernel) -> dict:
             re.findall(r"\btt\.dot\b.*-> tensor<[^>]*#blocked", kernel.asm["ttgir"])
         ),
         "narrow_products": narrow_products(kernel.asm["ttir"]),
+        "single_halves": len(re.findall(r"(?:ld|st)\.global\S*\.b16", kernel.asm["ptx"])),
         "instructions": sorted(set(re.findall(r"\b(wgmma|mma\.sync)\.", kernel.asm["ptx"]))),
     }
 

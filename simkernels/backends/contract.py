@@ -102,11 +102,18 @@ Recipe: TypeAlias = LogMean | Volume | Contrast | Matching
 
 class WholeLoss(Protocol):
     def __call__(
-        self, labels: Tensor | None, grad_dtype: torch.dtype, wants_grad: bool, z: Tensor
-    ) -> tuple[Tensor, Callable[..., tuple[Tensor]], Sequence[Tensor | None]]:
+        self,
+        labels: Tensor | None,
+        grad_dtype: torch.dtype,
+        wants_grad: bool,
+        z: Tensor,
+        temperature: Tensor | None = None,
+    ) -> tuple[Tensor, Callable[..., tuple[Tensor, ...]], Sequence[Tensor | None]]:
         """The value, pullback(upstream, *saved), and those saved tensors.
 
         `z` is [N, d] or [B, views, d] as the user gave it, and `labels` is `batch.device_labels`.
+        A `Contrast` or a `Matching` may take a `temperature` on the same device, which divides its
+        gain. The pullback then gives its gradient after that of `z`.
         """
 
 

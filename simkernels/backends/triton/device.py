@@ -66,12 +66,14 @@ def tiles_for(precision: str) -> Tiles:
 
 
 @functools.lru_cache(maxsize=1024)
-def split_count(blocks: int, steps: int, processors: int) -> int:
-    """How many programs should share the steps of each block of rows, to finish soonest."""
+def split_count(blocks: int, steps: int, processors: int, overhead: int = 1) -> int:
+    """How many programs should share the steps of each block of rows, to finish soonest.
+
+    Starting a program and writing out its result take as long as `overhead` steps.
+    """
 
     def duration(splits: int) -> int:
-        # Starting a program and writing out its result take about one step.
-        return ceil_div(blocks * splits, processors) * (ceil_div(steps, splits) + 1)
+        return ceil_div(blocks * splits, processors) * (ceil_div(steps, splits) + overhead)
 
     most = min(steps, ceil_div(4 * processors, max(1, blocks)))
     return min(range(1, most + 1), key=duration, default=1)

@@ -23,7 +23,10 @@ def own_rows(
 def own_columns(
     begin: tl.tensor, end: tl.tensor, splits: tl.tensor, COLUMNS: tl.constexpr
 ) -> tl.tuple:
-    """This program's share of the columns from begin to end. It may be empty."""
+    """This program's share of the columns from begin to end. It may be empty.
+
+    Any `splits` consecutive programs cover them all.
+    """
     steps = (end - begin + (COLUMNS - 1)) // COLUMNS
     span = (steps + splits - 1) // splits * COLUMNS
     begin += tl.program_id(0) % splits * span

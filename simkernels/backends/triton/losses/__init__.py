@@ -12,7 +12,15 @@ import torch
 from torch import Tensor
 
 from simkernels.backends import reference
-from simkernels.backends.contract import LogMean, Matching, Recipe, Reduction, Volume, WholeLoss
+from simkernels.backends.contract import (
+    Contrast,
+    LogMean,
+    Matching,
+    Recipe,
+    Reduction,
+    Volume,
+    WholeLoss,
+)
 from simkernels.backends.precision import for_full_products
 from simkernels.backends.triton import device
 from simkernels.backends.triton.cholesky import largest_in_registers
@@ -24,8 +32,8 @@ from simkernels.backends.triton.losses.walks import Walks
 
 _LOG2_E = math.log2(math.e)
 # Base-2 logits span twice the gain. Up to this one their exponentials fit float32 with no running
-# maximum, and a cosine's rounding stays within the promised accuracy. A volume's condition number
-# is at most 1 + its gain, so up to the same it needs no check of its pivots.
+# maximum, which only a contrast can keep. A volume's condition number is at most 1 + its gain, so
+# up to the same it needs no check of its pivots.
 MAX_GAIN = 100
 # Up to this gain float16 holds every weight. Above it, a walk first finds the largest.
 MAX_GAIN_WITHOUT_PEAK = 10
@@ -49,7 +57,7 @@ def whole_loss(z: Tensor, recipe: Recipe) -> WholeLoss | None:
         z.dtype != torch.float64
         and 0 < count < MAX_SIDE
         and width < MAX_SIDE
-        and _gain(recipe) <= MAX_GAIN
+        and (_gain(recipe) <= MAX_GAIN or isinstance(recipe, Contrast | Matching))
         and not (isinstance(recipe, Volume) and min(count, width) > MAX_VOLUME_SIDE)
         and device.describe(z.device).capability >= 80
     )
@@ -57,9 +65,15 @@ def whole_loss(z: Tensor, recipe: Recipe) -> WholeLoss | None:
 
 
 def _forward(
-    recipe: Recipe, labels: Tensor | None, grad_dtype: torch.dtype, wants_grad: bool, z: Tensor
-) -> tuple[Tensor, Callable[..., tuple[Tensor]], tuple[Tensor | None, ...]]:
-    rows = PackedRows(z, wants_grad, recipe.pairs if isinstance(recipe, Matching) else 0)
+    recipe: Recipe,
+    labels: Tensor | None,
+    grad_dtype: torch.dtype,
+    wants_grad: bool,
+    z: Tensor,
+    temperature: Tensor | None = None,
+) -> tuple[Tensor, Callable[..., tuple[Tensor, ...]], tuple[Tensor | None, ...]]:
+    pairs = recipe.pairs if isinstance(recipe, Matching) else 0
+    rows = PackedRows(z, wants_grad, pairs, temperature)
     if isinstance(recipe, LogMean):
         _log_mean(rows, labels, recipe)
     elif isinstance(recipe, Volume):
@@ -72,9 +86,10 @@ def _forward(
 
 def _contrast(rows: PackedRows, labels: Tensor | None, gain: float, anchor_end: int) -> None:
     # A zero row is at a distance of 1 from a unit row, but its cosine is 0 and not 1/2.
-    rows.pack(labels, gain, zero_row_bias=-0.5 * gain)
+    rows.pack(labels, gain, zero_row_square=1.0)
+    is_sharp = gain > MAX_GAIN or rows.temperature is not None
     # Neither the sum of a row's exponentials nor its inverse may overflow.
-    Walks(rows, gain, max(0.0, 2 * gain - 110), anchor_end).contrast()
+    Walks(rows, gain, None if is_sharp else max(0.0, 2 * gain - 110), anchor_end).contrast()
 
 
 def _log_mean(rows: PackedRows, labels: Tensor | None, recipe: LogMean) -> None:

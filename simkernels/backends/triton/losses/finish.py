@@ -17,16 +17,44 @@ TALLIES = tl.constexpr(4)
 
 
 @triton.jit
+def merge_sharp_sums(
+    places: tl.tensor, notes: tl.tensor, padded: tl.tensor, i: tl.tensor, own: tl.tuple
+) -> None:
+    """Adds a program's sums to those of its rows, which are relative to other peaks."""
+    peaks, sums, tilts = own
+    lock = row_of(places, layout.LOCK, padded) + tl.min(i, 0)
+    while tl.atomic_cas(lock, 0, 1) == 1:
+        pass
+    at_peaks = row_of(notes, layout.PEAK, padded) + i
+    at_sums = row_of(notes, layout.SHARE, padded) + i
+    at_tilts = row_of(notes, layout.TILT, padded) + i
+    earlier = tl.load(at_peaks, volatile=True)
+    highest = tl.maximum(earlier, peaks)
+    theirs, mine = tl.exp2(earlier - highest), tl.exp2(peaks - highest)
+    sums = theirs * tl.load(at_sums, volatile=True) + mine * sums
+    tilts = theirs * tl.load(at_tilts, volatile=True) + mine * tilts
+    tl.debug_barrier()  # several threads may hold one row
+    tl.store(at_peaks, highest)
+    tl.store(at_sums, sums)
+    tl.store(at_tilts, tilts)
+    tl.debug_barrier()
+    tl.atomic_xchg(lock, 0)
+
+
+@triton.jit
 def finish_contrast(
     places: tl.tensor,
     notes: tl.tensor,
     value: tl.tensor,
     padded: tl.tensor,
     gain: tl.tensor,
+    temperature: tl.tensor,
     anchor_end: tl.tensor,
+    SHARP: tl.constexpr,
 ) -> None:
     """Also turns each row's SHARE from the sum of its exponentials into their weight."""
     terms, anchors = tl.zeros([_STEP], tl.float32), tl.zeros([_STEP], tl.int32)
+    growth = tl.zeros([_STEP], tl.float32)  # of the terms, with the logarithm of the gain
     for start in range(0, padded, _STEP):
         index = start + tl.arange(0, _STEP)
         i, real = tl.minimum(index, padded - 1), index < padded
@@ -36,16 +64,24 @@ def finish_contrast(
         shares = row_of(notes, layout.SHARE, padded) + i
         sums = tl.load(shares, cache_modifier=".cg")
         positives = tl.load(row_of(notes, layout.POSITIVES, padded) + i, cache_modifier=".cg")
-        terms += tl.where(is_anchor, tl.log2(sums) - positives / partners, 0.0)
+        positives /= partners
+        if SHARP:
+            tilts = tl.load(row_of(notes, layout.TILT, padded) + i, cache_modifier=".cg")
+            growth += tl.where(is_anchor, tilts / sums - positives, 0.0)
+            positives -= tl.load(row_of(notes, layout.PEAK, padded) + i, cache_modifier=".cg")
+        terms += tl.where(is_anchor, tl.log2(sums) - positives, 0.0)
         terms += 0 * tl.load(row_of(notes, layout.SCALE, padded) + i)  # NaN for a bad row
         anchors += is_anchor.to(tl.int32)
         tl.debug_barrier()
         tl.store(shares, tl.where(is_anchor, 1 / sums * 2**layout.WEIGHT_BITS, 0.0), real)
-    total, share = tl.sum(terms, 0), 1 / tl.maximum(tl.sum(anchors, 0), 1) * _LOG_2
+    total, share = tl.sum(terms, 0) + 0 * gain, 1 / tl.maximum(tl.sum(anchors, 0), 1) * _LOG_2
     # Rounding can take a loss that has converged below 0.
     tl.store(value, tl.where(total < 0, 0.0, total * share))
     factors = row_of(notes, layout.NOTE_ROWS, padded)
     tl.store(factors + layout.PAIR_FACTOR, gain * share / 2**layout.WEIGHT_BITS + 0 * total)
+    if temperature is not None:
+        slope = -share * tl.sum(growth, 0) / tl.load(temperature).to(tl.float32)
+        tl.store(factors + layout.TEMPERATURE_SLOPE, slope + 0 * total)
 
 
 @triton.jit

@@ -23,6 +23,8 @@ ROW_UNIT = tl.constexpr(2.0**14)
 WEIGHT_BITS = tl.constexpr(14)
 #: The low part of a split weight is stored times this, or it would underflow.
 LOW_UNIT = tl.constexpr(2.0**11)
+#: Stands for a logit of -inf where that would give NaN.
+LOWEST = tl.constexpr(-(2.0**126))
 #: The columns that follow `depth` in split rows. It keeps the rows aligned.
 EXTRA_COLUMNS = tl.constexpr(16)
 
@@ -30,7 +32,8 @@ EXTRA_COLUMNS = tl.constexpr(16)
 SOURCE = tl.constexpr(0)  # the row's number in the input; -1 for padding
 FIRST = tl.constexpr(1)  # the first row of its class
 END = tl.constexpr(2)  # the row after the last of its class
-PLACE_ROWS = tl.constexpr(3)
+LOCK = tl.constexpr(3)  # 1 while a program merges its sums into those of the block from this row
+PLACE_ROWS = tl.constexpr(4)
 
 # The rows of `notes`, which is float32.
 SCALE = tl.constexpr(0)  # NaN for a row that is not finite
@@ -39,17 +42,29 @@ INVERSE_LENGTH = tl.constexpr(2)  # of the row as it came; 0 for a zero row
 SHARE = tl.constexpr(3)  # for a contrast: the sum of its exponentials, and then the inverse
 POSITIVES = tl.constexpr(4)  # for a contrast: the sum of its logits within its class
 FACTOR = tl.constexpr(5)  # of the row's weighted sum in its gradient
-NOTE_ROWS = tl.constexpr(6)
+PEAK = tl.constexpr(6)  # for a sharp contrast: its largest logit, to which SHARE is relative
+TILT = tl.constexpr(7)  # for a sharp contrast: the sum of its exponentials times their logits
+NOTE_ROWS = tl.constexpr(8)
 # These follow them.
 PAIR_FACTOR = tl.constexpr(0)  # of the pairs' gradient; NaN if a row is not finite
 PULL_FACTOR = tl.constexpr(1)  # of the variances' gradient
 WEIGHT_SUM = tl.constexpr(2)  # over the rows
+TEMPERATURE_SLOPE = tl.constexpr(3)  # of the value
 CENTRE = tl.constexpr(16)  # [depth]
 
 
 @triton.jit
 def row_of(array: tl.tensor, row: tl.constexpr, padded: tl.tensor) -> tl.tensor:
     return array + padded.to(tl.int64) * row
+
+
+@triton.jit
+def gain_at(gain: tl.tensor, temperature: tl.tensor) -> tl.tensor:
+    """Divided by a temperature on the device, if there is one. A wrong one can only give NaN."""
+    if temperature is not None:
+        divisor = tl.load(temperature).to(tl.float32)
+        gain = tl.where(divisor > 0, tl.div_rn(gain, divisor), float("nan"))
+    return gain
 
 
 @triton.jit

@@ -99,6 +99,7 @@ def pack(
     notes: tl.tensor,
     bounds: tl.tensor,  # [programs]: no logit of a pair is above the largest; or None
     grad: tl.tensor,  # [padded, stride] to be zeroed, or None
+    temperature: tl.tensor,  # or None
     samples: tl.int32,
     views: tl.int32,
     pairs: tl.int32,  # of a matching, or 0
@@ -109,7 +110,7 @@ def pack(
     gain: tl.float32,  # of a cosine in its base-2 logit
     size_bias: tl.float32,  # what a row's bias gains for each doubling of its class
     size_bound: tl.float32,  # the same for a pair's logit, if both classes double
-    zero_row_bias: tl.float32,
+    zero_row_square: tl.float32,  # what a zero row adds to its squared distances
     SPLIT: tl.constexpr,
     ALIGNMENT: tl.constexpr,  # a divisor of the width
     ROWS: tl.constexpr,
@@ -135,6 +136,7 @@ def pack(
     tl.store(row_of(places, layout.SOURCE, padded) + i, tl.where(real, source, -1))
     tl.store(row_of(places, layout.FIRST, padded) + i, first)
     tl.store(row_of(places, layout.END, padded) + i, end)
+    tl.store(row_of(places, layout.LOCK, padded) + i, 0)
     if tl.program_id(0) == 0:
         tl.store(row_of(places, layout.PLACE_ROWS, padded), 0)
 
@@ -187,13 +189,16 @@ def pack(
         scale = tl.where(inverse > 0, tl.div_rn(scale, tl.sqrt_rn(square)), 1.0)
         square = tl.where(inverse > 0, 1.0, 0.0)
     log_sizes = layout.log_size(first, end)
-    bias = size_bias * log_sizes - 0.5 * gain * square + tl.where(inverse > 0, 0.0, zero_row_bias)
+    square += tl.where(inverse > 0, 0.0, zero_row_square)
+    bias = size_bias * log_sizes - 0.5 * layout.gain_at(gain, temperature) * square
     tl.store(row_of(notes, layout.SCALE, padded) + i, tl.where(finite, scale, float("nan")))
     tl.store(row_of(notes, layout.BIAS, padded) + i, tl.where(kept, bias, float("-inf")))
     tl.store(row_of(notes, layout.INVERSE_LENGTH, padded) + i, inverse.to(tl.float32))
     tl.store(row_of(notes, layout.FACTOR, padded) + i, 1 / (scale * layout.ROW_UNIT))
     tl.store(row_of(notes, layout.SHARE, padded) + i, 0.0)
     tl.store(row_of(notes, layout.POSITIVES, padded) + i, 0.0)
+    tl.store(row_of(notes, layout.PEAK, padded) + i, layout.LOWEST)
+    tl.store(row_of(notes, layout.TILT, padded) + i, 0.0)
     if bounds is not None:
         heaviest = tl.max(tl.where(kept, size_bound * log_sizes, float("-inf")), 0)
         tl.store(bounds + tl.program_id(0), heaviest)

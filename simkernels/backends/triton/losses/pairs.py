@@ -4,11 +4,12 @@ The gradient of a row is a weighted sum of the other rows. Narrow rows keep that
 For wide rows the weights go to a panel in memory, and a matrix product takes the sum.
 """
 
+import triton
 import triton.language as tl
 
 from simkernels.backends.triton.launch import Kernel
 from simkernels.backends.triton.losses import layout
-from simkernels.backends.triton.losses.finish import finish_contrast
+from simkernels.backends.triton.losses.finish import finish_contrast, merge_sharp_sums
 from simkernels.backends.triton.losses.layout import row_of
 from simkernels.backends.triton.losses.logits import (
     column_logits,
@@ -26,6 +27,12 @@ CONTRAST_SUMS = tl.constexpr(2)  # each row's SHARE and POSITIVES, and then the 
 CONTRAST = tl.constexpr(3)  # the weights of a contrast
 
 
+@triton.jit
+def _relative(logits: tl.tensor, peaks: tl.tensor) -> tl.tensor:
+    """At most 1, since a row that is no anchor may never have met its peak."""
+    return tl.exp2(tl.minimum(logits - peaks, 0.0))
+
+
 @Kernel
 def walk_pairs(
     packed: tl.tensor,
@@ -35,6 +42,7 @@ def walk_pairs(
     out: tl.tensor,  # [programs] for CUT_PEAK and CUT, and the value for CONTRAST_SUMS
     grad: tl.tensor,  # [padded, stride], or None
     panel: tl.tensor,  # [parts, rows, columns] of this walk, or None
+    temperature: tl.tensor,  # or None
     padded: tl.int32,
     stride: tl.int32,
     bound_count: tl.int32,
@@ -45,19 +53,26 @@ def walk_pairs(
     column_begin: tl.int32,
     column_end: tl.int32,
     splits: tl.int32,
+    turn: tl.int32,  # from this program on, the rows and the columns change places
+    turned_splits: tl.int32,
     out_begin: tl.int32,
     anchor_end: tl.int32,  # for a contrast: no row from here on has a term
     all_programs: tl.int32,  # of this task's launches together
     TASK: tl.constexpr,
     MIRROR: tl.constexpr,  # whether a pair past the diagonal also stands for its mirror image
+    SHARP: tl.constexpr,  # whether a contrast's exponentials are relative to each row's largest
     RESIDENT: tl.constexpr,  # whether DEPTH is the whole width
     SPLIT: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
+    gain = layout.gain_at(gain, temperature)
     rows = packed, notes, padded, stride, gain
     row_start = row_begin + tl.program_id(0) // splits * ROWS
+    if tl.program_id(0) >= turn:
+        row_start = column_begin + (tl.program_id(0) - turn) // turned_splits * ROWS
+        column_begin, column_end, splits = row_begin, row_end, turned_splits
     row_start = row_start // ROWS * ROWS  # tells the compiler of the alignment
     i = row_start + tl.arange(0, ROWS)
     diagonal_end = row_end
@@ -76,9 +91,10 @@ def walk_pairs(
     row_biases = tl.load(row_of(notes, layout.BIAS, padded) + i)
     kept = row_biases != float("-inf")
     row_biases += shift if bounds is None else shift_for(bounds, bound_count)
-    shares = row_of(notes, layout.SHARE, padded)
+    shares, peaks = row_of(notes, layout.SHARE, padded), row_of(notes, layout.PEAK, padded)
+    row_peaks = tl.full([ROWS], layout.LOWEST, tl.float32)
     if TASK == CONTRAST:
-        row_shares = tl.load(shares + i)
+        row_shares, row_peaks = tl.load(shares + i), tl.load(peaks + i)
         # A pair attracts once for each of its rows that is an anchor.
         attraction = tl.where(anchor_end < padded, 1.0, 2.0) * 2**layout.WEIGHT_BITS
         attraction = tl.where(
@@ -91,13 +107,13 @@ def walk_pairs(
 
     sums = tl.full([ROWS], float("-inf") if TASK == CUT_PEAK else 0.0, tl.float32)
     positives, weight_sums = tl.zeros([ROWS], tl.float32), tl.zeros([ROWS], tl.float32)
-    weighted = tl.zeros([ROWS, DEPTH], tl.float32)
+    tilts, weighted = tl.zeros([ROWS], tl.float32), tl.zeros([ROWS, DEPTH], tl.float32)
     for in_band in tl.static_range(2):
-        skipped = band_end - band_begin
-        for step in range(band_begin if in_band else begin, band_end if in_band else end - skipped):
-            start = (
-                step if in_band else tl.where(step < band_begin, step, step + skipped)
-            ) * COLUMNS
+        band = band_end - band_begin
+        # Triton 3.9 loses the alignment in a loop that starts at the result of a reduction.
+        for step in range(band if in_band else end - begin - band):
+            outside = begin + step + tl.where(begin + step < band_begin, 0, band)
+            start = (band_begin + step if in_band else outside) * COLUMNS
             j = start + tl.arange(0, COLUMNS)
             logits, scales, y = column_logits(
                 rows, x, row_start, row_scales, start, COLUMNS, DEPTH, SPLIT
@@ -117,12 +133,23 @@ def walk_pairs(
                 sums = tl.maximum(sums, tl.max(logits, 1))
             elif TASK == CUT:
                 sums += times * tl.sum(weights, 1)
+            elif TASK == CONTRAST_SUMS and SHARP:
+                highest = tl.maximum(row_peaks, tl.max(logits, 1))
+                weights, fading = tl.exp2(logits - highest[:, None]), tl.exp2(row_peaks - highest)
+                sums, row_peaks = sums * fading + tl.sum(weights, 1), highest
+                if temperature is not None:
+                    tilts = tilts * fading + tl.sum(weights * tl.maximum(logits, layout.LOWEST), 1)
             elif TASK == CONTRAST_SUMS:
                 sums += tl.sum(weights, 1)
                 if MIRROR:
                     tl.atomic_add(shares + j, tl.sum(weights, 0), j >= diagonal_end, sem="relaxed")
             else:
-                weights *= row_shares[:, None] + tl.load(shares + j)[None, :]
+                column_shares = tl.load(shares + j)[None, :]
+                if SHARP:
+                    weights = row_shares[:, None] * _relative(logits, row_peaks[:, None])
+                    weights += column_shares * _relative(logits, tl.load(peaks + j)[None, :])
+                else:
+                    weights *= row_shares[:, None] + column_shares
                 if in_band:
                     # The two terms nearly cancel in a trained batch, so they meet before rounding.
                     weights -= tl.where(is_positive, attraction[:, None], 0.0)
@@ -152,7 +179,10 @@ def walk_pairs(
     elif TASK == CUT:
         tl.store(out + out_begin + tl.program_id(0), tl.sum(sums, 0))
     elif TASK == CONTRAST_SUMS:
-        tl.atomic_add(shares + i, sums, sem="relaxed")
+        if SHARP:
+            merge_sharp_sums(places, notes, padded, i, (row_peaks, sums, tilts))
+        else:
+            tl.atomic_add(shares + i, sums, sem="relaxed")
         tl.atomic_add(row_of(notes, layout.POSITIVES, padded) + i, positives, sem="relaxed")
         if layout.is_last_to_finish(places, padded, all_programs):
-            finish_contrast(places, notes, out, padded, gain, anchor_end)
+            finish_contrast(places, notes, out, padded, gain, temperature, anchor_end, SHARP)

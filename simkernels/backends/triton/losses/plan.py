@@ -59,7 +59,10 @@ class Plan(NamedTuple):
     def splits(self, tiles: Tiles, blocks: int, columns: int, may_share: bool) -> int:
         """How many programs share the columns of each block, so that they fill the GPU."""
         slots = self.processors * tiles.at_once
-        return device.split_count(blocks, columns // tiles.columns, slots) if may_share else 1
+        # A step of a wide walk is a whole loop over the width, and it writes no gradient.
+        overhead = 8 if self.resident or tiles is self.product else 1
+        steps = columns // tiles.columns
+        return device.split_count(blocks, steps, slots, overhead) if may_share else 1
 
     def walk(self, tiles: Tiles, rows: range, columns: int, may_share: bool = True) -> Launch:
         blocks = len(rows) // tiles.rows
@@ -69,6 +72,17 @@ class Plan(NamedTuple):
             row_begin=rows.start, row_end=rows.stop, splits=splits, RESIDENT=self.resident
         )
         return Launch(blocks * splits, arguments)
+
+    def walk_pairs(
+        self, tiles: Tiles, rows: range, columns: range, may_share: bool, turn: bool
+    ) -> Launch:
+        programs, arguments = self.walk(tiles, rows, len(columns), may_share)
+        turned_blocks = len(columns) // tiles.rows * turn
+        splits = self.splits(tiles, turned_blocks, len(rows), may_share and turn)
+        arguments.update(
+            column_begin=columns.start, column_end=columns.stop, turn=programs, turned_splits=splits
+        )
+        return Launch(programs + turned_blocks * splits, arguments)
 
     def panels(self, most_rows: int) -> list[range]:
         unit = max(

@@ -24,8 +24,9 @@ _PLACE_ROWS, _NOTE_ROWS = layout.PLACE_ROWS.value, layout.NOTE_ROWS.value
 
 
 class PackedRows:
-    def __init__(self, z: Tensor, wants_grad: bool, pairs: int) -> None:
+    def __init__(self, z: Tensor, wants_grad: bool, pairs: int, temperature: Tensor | None) -> None:
         self.z, self.width, self.pairs = z.contiguous(), z.shape[-1], pairs
+        self.temperature = temperature
         self.count = z.numel() // self.width
         # Float16 has the digits of TF32, so where that is allowed one part is enough.
         split = z.dtype == torch.float32 and not device.allows_tf32()
@@ -49,7 +50,7 @@ class PackedRows:
         bounds: Tensor | None = None,
         size_bias: float = 0.0,
         size_bound: float = 0.0,
-        zero_row_bias: float = 0.0,
+        zero_row_square: float = 0.0,
     ) -> None:
         z, order = self.z, None
         if labels is not None and z.shape[0] > MAX_SAMPLES_TO_COUNT:
@@ -63,6 +64,7 @@ class PackedRows:
             order=order,
             bounds=bounds,
             grad=self.grad,
+            temperature=self.temperature,
             samples=z.shape[0],
             views=self.count // z.shape[0],
             pairs=self.pairs,
@@ -71,7 +73,7 @@ class PackedRows:
             gain=gain,
             size_bias=size_bias,
             size_bound=size_bound,
-            zero_row_bias=zero_row_bias,
+            zero_row_square=zero_row_square,
             ALIGNMENT=_alignment(self.width),
             ROWS=BLOCK,
             CHUNK=2 * self.plan.chunk,
@@ -114,9 +116,9 @@ class PackedRows:
 
     def pullback(
         self, dtype: torch.dtype
-    ) -> tuple[Callable[..., tuple[Tensor]], tuple[Tensor | None, ...]]:
+    ) -> tuple[Callable[..., tuple[Tensor, ...]], tuple[Tensor | None, ...]]:
         """It holds no tensor itself, so that autograd can free or recompute those that it saves."""
-        saved = self.packed, self.places, self.notes, self.grad, self.means
+        saved = self.packed, self.places, self.notes, self.grad, self.means, self.temperature
         return partial(_unpack, self.plan, self.z.shape, dtype, self.row_power), saved
 
 
@@ -146,8 +148,10 @@ def _unpack(
     notes: Tensor,
     grad: Tensor,
     means: Tensor | None,
-) -> tuple[Tensor]:
+    temperature: Tensor | None,
+) -> tuple[Tensor, ...]:
     out, width = grad.new_empty(shape, dtype=dtype), shape[-1]
+    slope = None if temperature is None else torch.empty_like(temperature)
     unpack.launch(
         plan.padded // BLOCK,
         grad,
@@ -156,10 +160,11 @@ def _unpack(
         means=means,
         upstream=upstream,
         out=out,
+        slope=slope,
         width=width,
         row_power=row_power,
         ALIGNMENT=_alignment(width),
         ROWS=BLOCK,
         CHUNK=plan.chunk,
     )
-    return (out,)
+    return (out,) if slope is None else (out, slope)

@@ -42,6 +42,7 @@ def unpack(
     means: tl.tensor,  # [padded, stride], or None without variances
     upstream: tl.tensor,
     out: tl.tensor,  # [count, width]
+    slope: tl.tensor,  # the temperature's gradient, or None
     width: tl.int32,
     padded: tl.int32,
     stride: tl.int32,
@@ -75,6 +76,8 @@ def unpack(
 
     inverse_lengths = tl.load(row_of(notes, layout.INVERSE_LENGTH, padded) + i)
     kept, scale = layout.is_kept(notes, padded, i)[:, None], tl.load(upstream)
+    if slope is not None:
+        tl.store(slope, scale * tl.load(scalars + layout.TEMPERATURE_SLOPE), tl.program_id(0) == 0)
     source = tl.load(row_of(places, layout.SOURCE, padded) + i).to(tl.int64)[:, None]
     out += source * width
     for at in range(0, width, CHUNK):

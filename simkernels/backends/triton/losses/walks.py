@@ -1,5 +1,6 @@
 """The launches that visit pairs of rows, and the products of their panels of weights."""
 
+import itertools
 from typing import Any, TypeAlias
 
 import torch
@@ -19,33 +20,37 @@ Block: TypeAlias = tuple[range, range]
 
 class Walks:
     def __init__(
-        self, rows: PackedRows, gain: float, shift: float = 0.0, anchor_end: int = 0
+        self, rows: PackedRows, gain: float, shift: float | None = 0.0, anchor_end: int = 0
     ) -> None:
+        """`shift` is added to a contrast's logits. None stands for minus each row's largest."""
         self.rows, self.plan, self.gain = rows, rows.plan, gain
-        self.shift, self.anchor_end = shift, anchor_end
+        self.shift, self.is_sharp, self.anchor_end = shift or 0.0, shift is None, anchor_end
         self.everything = everything = range(rows.plan.padded)
         # Programs that share a row add to it in any order.
         self.may_share = not torch.are_deterministic_algorithms_enabled()
-        #: These hold every pair in both directions.
-        self.blocks: list[Block] = [(everything, everything)]
-        if border := rows.plan.border:
-            queries, others = everything[:border], everything[border:]
-            self.blocks = [(queries, others), (others, queries)]
+        #: It holds every pair in both directions, except in a matching, where it has one of them.
+        self.block: Block = everything[: rows.plan.border or None], everything[rows.plan.border :]
 
     def contrast(self) -> None:
         """Gives the rows their value, and their weighted sums if they have a gradient."""
-        both_ways = self.anchor_end == self.plan.padded
+        plan, both_ways = self.plan, self.anchor_end == self.plan.padded
         # Summing a tile's columns too costs less than a product only if that is a wide one.
-        mirror = both_ways and self.may_share and not self.plan.resident
-        blocks = self.blocks if both_ways and not mirror else self.blocks[:1]
-        tiles, value = self.plan.without_gradient, self.rows.value
-        self._walk(pairs.CONTRAST_SUMS, blocks, tiles, self.may_share, value, mirror=mirror)
+        mirror = both_ways and self.may_share and not (plan.resident or self.is_sharp)
+        self._walk(
+            pairs.CONTRAST_SUMS,
+            [self.block],
+            plan.without_gradient,
+            self.may_share,
+            self.rows.value,
+            mirror=mirror,
+            turn=both_ways and not mirror,
+        )
         if self.rows.grad is not None:
             self._weigh_pairs(pairs.CONTRAST, self.rows.value)
 
     def peaks(self) -> Tensor:
         """Each program's largest logit between two classes."""
-        return self._walk(pairs.CUT_PEAK, self.blocks, self.plan.without_gradient)
+        return self._walk(pairs.CUT_PEAK, [self.block], self.plan.without_gradient)
 
     def cut(self, bounds: Tensor) -> Tensor:
         """Each program's sum of the weights between classes."""
@@ -85,14 +90,12 @@ class Walks:
         """A walk that adds to the rows' weighted sums, if they have a gradient."""
         grad, plan = self.rows.grad, self.plan
         if grad is None:
-            return self._walk(task, self.blocks, plan.without_gradient, True, out, bounds)
+            return self._walk(task, [self.block], plan.without_gradient, True, out, bounds)
         if plan.resident:
-            blocks = [
-                (rows, span)
-                for rows, columns in self.blocks
-                for span in spans(columns, plans.LONGEST_SUM)
-            ]
-            return self._walk(task, blocks, plan.with_gradient, self.may_share, out, bounds, grad)
+            down, across = (spans(side, plans.LONGEST_SUM) for side in self.block)
+            blocks = list(itertools.product(down if plan.border else self.block[:1], across))
+            tiles = plan.with_gradient
+            return self._walk(task, blocks, tiles, self.may_share, out, bounds, grad, turn=True)
         # A panel's pairs with earlier rows were the mirror images of an earlier panel's.
         panels = plan.panels(plans.PANEL_ROWS)
         blocks = [(rows, self.everything[plan.border or rows.start :]) for rows in panels]
@@ -110,9 +113,14 @@ class Walks:
         grad: Tensor | None = None,
         panel: Tensor | None = None,
         mirror: bool = False,
+        turn: bool = False,
     ) -> Tensor:
-        """Returns `out`, which is by default a new number for each program."""
-        launches = [self.plan.walk(tiles, rows, len(span), may_share) for rows, span in blocks]
+        """Returns `out`, which is by default a new number for each program.
+
+        With `turn`, each launch of a matching also walks its block the other way.
+        """
+        turn = turn and self.plan.border > 0
+        launches = [self.plan.walk_pairs(tiles, *block, may_share, turn) for block in blocks]
         programs, done = sum([launch.programs for launch in launches]), 0
         out = self.rows.notes.new_empty(programs) if out is None else out
         for (rows, columns), launch in zip(blocks, launches, strict=True):
@@ -125,16 +133,16 @@ class Walks:
                 out=out,
                 grad=grad,
                 panel=panel,
+                temperature=self.rows.temperature,
                 bound_count=0 if bounds is None else bounds.shape[0],
                 gain=self.gain,
                 shift=self.shift,
-                column_begin=columns.start,
-                column_end=columns.stop,
                 out_begin=done,
                 anchor_end=self.anchor_end,
                 all_programs=programs,
                 TASK=task.value,
                 MIRROR=mirror,
+                SHARP=self.is_sharp,
             )
             done += launch.programs
             if panel is not None:
