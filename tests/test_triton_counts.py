@@ -12,8 +12,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import simkernels as sk
 
-# These only allocate memory, or give another view of it.
-WITHOUT_LAUNCH = {"new_empty", "empty_like", "detach", "view", "slice", "split_with_sizes"}
+# These only allocate memory, give another view of it, or compare dtypes.
+WITHOUT_LAUNCH = {"new_empty", "empty_like", "detach", "view", "split_with_sizes", "promote_types"}
 
 
 class Launch(NamedTuple):
