@@ -17,6 +17,7 @@ from simkernels.losses import (
     GraphCutLoss,
     InfoNCELoss,
     LogDetLoss,
+    MemoryBank,
     SIMLoss,
     SupConLoss,
 )
@@ -43,6 +44,7 @@ __all__ = [
     "InfoNCELoss",
     "LogDet",
     "LogDetLoss",
+    "MemoryBank",
     "SIMLoss",
     "SaturatedCoverage",
     "SetFunction",

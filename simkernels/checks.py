@@ -68,6 +68,12 @@ def fraction(name: str, value: object) -> float:
     return checked
 
 
+def count(name: str, value: object) -> int:
+    if isinstance(value, bool) or not isinstance(value, (int, numbers.Integral)):
+        raise TypeError(f"{name} must be an integer, but got {value!r}.")
+    return int(positive(name, value))
+
+
 def flag(name: str, value: object) -> bool:
     if not isinstance(value, (bool, np.bool_)):
         raise TypeError(f"{name} must be True or False, but got {value!r}.")

@@ -1,20 +1,30 @@
 """DistributedLoss on real processes, held against the formula on the ranks' rows joined."""
 
+import copy
 from dataclasses import replace
+from functools import partial
 
 import calls
 import literal
 import pytest
 import torch
-from accuracy import Expected, assert_close, assert_matches_formula, value_and_gradient
-from batches import draw, randn
-from calls import LOSSES, each
+from accuracy import (
+    GRADIENT_TOLERANCE,
+    VALUE_TOLERANCE,
+    Expected,
+    assert_close,
+    assert_matches_formula,
+    value_and_gradient,
+)
+from batches import draw, randn, shuffled_labels
+from calls import DEFAULT_LOSSES, LOSSES, each
 from ranks import World
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.nn.parallel import DistributedDataParallel
 
 import simkernels as sk
+from simkernels.backends import cpu
 
 CALL = calls.supcon()
 each_mode = pytest.mark.parametrize("mode", ["eager", "fullgraph"])
@@ -80,6 +90,54 @@ def rank_second_derivative(z, labels):
     gradient.sum().backward()
 
 
+def rank_sets(loss, mode, sets, labels):
+    """The value, and the gradient of each set and of each parameter."""
+    sets = [z.requires_grad_() for z in sets]
+    arguments = sets if labels is None else [sets[0], labels[0], None, *sets[1:], *labels[1:]]
+    value = prepared(sk.DistributedLoss(loss), mode)(*arguments)
+    return value.detach(), torch.autograd.grad(value, [*sets, *loss.parameters()])
+
+
+def rank_pairs_visited(loss, z, labels):
+    """The most pairs of rows that one primitive was given."""
+    sizes = [0]
+
+    def counted(primitive, x, y, *arguments):
+        columns = y if isinstance(y, list) else [y]
+        sizes.append(len(x.rows) * sum(len(side.rows) for side in columns))
+        return primitive(x, y, *arguments)
+
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("contrast", "weighted_total"):
+            patch.setattr(cpu, name, partial(counted, getattr(cpu, name)))
+        sk.DistributedLoss(loss)(z, labels)
+    return max(sizes)
+
+
+class WithBank(nn.Module):
+    def __init__(self, loss):
+        super().__init__()
+        self.encoder, self.loss = encoder(), loss
+
+    def forward(self, x, labels):
+        return self.loss(self.encoder(x), labels)
+
+
+def values_in_training(model, x, labels):
+    optimizer, values = torch.optim.SGD(model.parameters(), lr=0.01), []
+    for _ in range(3):
+        optimizer.zero_grad()
+        values.append(model(x, labels))
+        values[-1].backward()
+        optimizer.step()
+    return torch.stack(values).detach()
+
+
+def rank_bank(loss, x, labels):
+    loss = copy.deepcopy(loss)  # its buffers came in memory that the ranks share
+    return values_in_training(DistributedDataParallel(WithBank(loss)), x, labels)
+
+
 class PlainTorchLoss(nn.Module):
     def forward(self, z, labels):
         return literal.supcon_loss(z, labels)
@@ -140,6 +198,92 @@ def test_ddp_takes_the_steps_of_one_process(world, call, mode):
     want = trained(encoder(), call.formula, x, labels)
     parts = shares(world, x, labels, empty=1 if world.size == 3 else None)
     for got in world.run(rank_training, [(call.run, mode, *part) for part in parts]):
+        assert_close(got, want, 1e-10)
+
+
+def check_sets(world, loss, mode, formula, sets, labels=None, absent=()) -> None:
+    """`formula` takes the sets, and then any parameter. Rank 1 has no rows in the `absent` sets."""
+    leaves = [z.detach().double().requires_grad_() for z in (*sets, *loss.parameters())]
+    want = formula(*leaves)
+    split = [
+        shares(world, z, labels and labels[at], 1 if at in absent else None)
+        for at, z in enumerate(sets)
+    ]
+    jobs = [tuple(map(list, zip(*own, strict=True))) for own in zip(*split, strict=True)]
+    results = world.run(rank_sets, [(loss, mode, own, labels and ids) for own, ids in jobs])
+    tolerance = GRADIENT_TOLERANCE[sets[0].dtype]
+    for value, _ in results:
+        assert_close(value, want, VALUE_TOLERANCE[value.dtype], max(10, abs(want.item())))
+    for at, gradient in enumerate(torch.autograd.grad(want, leaves)):
+        parts = [gradients[at] for _, gradients in results]
+        for got in [torch.cat(parts) / world.size] if at < len(sets) else parts:
+            assert_close(got, gradient, tolerance, what="gradient")
+
+
+def learned(value: float) -> nn.Parameter:
+    return nn.Parameter(torch.tensor(value, dtype=torch.float64))
+
+
+@each_mode
+@pytest.mark.parametrize("symmetric", [False, True])
+def test_two_towers_meet_the_keys_and_negatives_of_all_ranks(world, mode, symmetric):
+    def formula(*inputs):
+        return literal.infonce_terms(*inputs[:3], temperature=inputs[3], symmetric=symmetric).mean()
+
+    sets = [randn(19, 5).float(), randn(19, 5, seed=1).float(), randn(15, 2, 5).float()]
+    loss = sk.InfoNCELoss(learned(0.1), symmetric)
+    check_sets(world, loss, mode, formula, sets, absent=[0, 1] if symmetric else [2])
+
+
+LEARNED = [
+    sk.SupConLoss(learned(0.1)),
+    *(
+        make(learned(tau))
+        for make in (sk.GraphCutLoss, sk.FacilityLocationLoss)
+        for tau in (0.5, 0.004)
+    ),
+]
+
+
+@pytest.mark.parametrize("loss", [*LEARNED, sk.LogDetLoss(), sk.LogDetLoss(lam=0.5)])
+@pytest.mark.parametrize("count", [1, 2], ids=["one_set", "with_reference"])
+def test_shards_add_up_with_a_learned_temperature_and_with_reference_rows(world, loss, count):
+    labels = [shuffled_labels((7, 1, 12, 2)), shuffled_labels((9, 3, 1, 6)) + 3][:count]
+    sets = [randn(len(own), 5, seed=len(own)).float() for own in labels]
+
+    def formula(*inputs):
+        sides = inputs[0], labels[0], inputs[count - 1], labels[-1]
+        return literal.loss_against(loss, *sides, inputs[-1], is_within=count == 1)
+
+    check_sets(world, loss, "eager", formula, sets, labels, absent=[0] * (world.size == 3))
+
+
+@each([*DEFAULT_LOSSES, CALL])
+def test_all_ranks_turn_to_float64_if_the_rows_of_one_are_parallel(world, call):
+    z, labels = draw(call)
+    z[-5:] = 1 + 1e-3 * z[-5:]
+    check(world, call, "eager", shares(world, z, labels), z, labels)
+
+
+@each([*DEFAULT_LOSSES, CALL])
+def test_a_rank_visits_only_the_pairs_of_its_own_rows(world, call):
+    jobs = [(call.run, randn(20, 5, seed=rank), torch.arange(20) % 4) for rank in range(world.size)]
+    for pairs in world.run(rank_pairs_visited, jobs):
+        assert 0 < pairs <= 20 * 20 * world.size
+
+
+def test_a_bank_of_all_ranks_rows_trains_as_in_one_process(world):
+    bank, (x, labels) = sk.MemoryBank(sk.GraphCutLoss(), 40), draw(CALL, dtype=torch.float64)
+    want = values_in_training(WithBank(copy.deepcopy(bank)), x, labels)
+    jobs = [(sk.DistributedLoss(bank), *part) for part in shares(world, x, labels)]
+    for got in world.run(rank_bank, jobs):
+        assert_close(got, want, 1e-10)
+
+
+def test_a_bank_inside_ddp_survives_the_broadcast_of_its_buffers(world):
+    bank, batch = sk.MemoryBank(sk.SupConLoss(), 40), draw(CALL, dtype=torch.float64)
+    want = values_in_training(WithBank(copy.deepcopy(bank)), *batch)
+    for got in world.run(rank_bank, [(bank, *batch)] * world.size):
         assert_close(got, want, 1e-10)
 
 
@@ -207,10 +351,11 @@ def test_new_labels_cause_no_recompile(world):
     assert set(world.run(rank_graph_count, [(randn(8, 3), labellings)] * world.size)) == {1}
 
 
-def test_a_row_that_is_not_finite_reaches_every_ranks_value_and_gradient(world):
-    z, labels = draw(CALL)
+@each([*DEFAULT_LOSSES, CALL])
+def test_a_row_that_is_not_finite_reaches_every_ranks_value_and_gradient(world, call):
+    z, labels = draw(call)
     z[0, 0] = torch.inf
-    jobs = [(CALL.run, "eager", *part) for part in shares(world, z, labels)]
+    jobs = [(call.run, "eager", *part) for part in shares(world, z, labels)]
     for value, gradient in world.run(rank_gradient, jobs):
         assert not value.isfinite()
         assert not gradient.isfinite().all()

@@ -6,14 +6,17 @@ Without a GPU, the interpreter is made the default for CPU tensors, as Triton is
 import contextvars
 import warnings
 from collections import Counter
+from dataclasses import replace
 from functools import partial
 
 import calls
 import pytest
 import torch
+import torch.distributed as dist
 from accuracy import Expected, assert_matches_formula, value_and_gradient
 from batches import draw, randn
 from calls import RBF, each
+from ranks import LOOPBACK
 from torch.utils.checkpoint import checkpoint
 
 import simkernels as sk
@@ -307,3 +310,20 @@ def test_checkpointing_runs_the_pass_again_on_the_chosen_backend(kernels):
     Expected.of(SUPCON, z, labels).check_gradient(got[1])
     value_and_gradient(partial(checkpoint, model, use_reentrant=False), z, labels)
     assert kernels.launches
+
+
+@pytest.fixture
+def one_rank(tmp_path, monkeypatch):
+    for name, value in LOOPBACK.items():
+        monkeypatch.setenv(name, value)
+    dist.init_process_group("gloo", (tmp_path / "store").as_uri(), world_size=1, rank=0)
+    yield
+    dist.destroy_process_group()
+
+
+@pytest.mark.usefixtures("one_rank")
+@each([*calls.DEFAULT_LOSSES, SUPCON])
+def test_a_shard_is_checked_on_its_own(kernels, call):
+    call = replace(call, run=sk.DistributedLoss(call.run))
+    assert kernels.are_used_by(call, *kernels.draw(call))
+    assert list(first_call._is_trusted.values()) == [True]

@@ -98,7 +98,7 @@ def test_it_runs_the_model_that_the_trainer_put_on_it(model, make_trainer):
 def test_the_model_card_gives_the_settings(model, make_trainer, tmp_path):
     make_trainer(sk.SupConLoss(0.25), CASES["labels"][0]).train()
     model.save(str(tmp_path / "saved"))
-    assert "SupConLoss(temperature=0.25)" in (tmp_path / "saved" / "README.md").read_text()
+    assert "SupConLoss(temperature=0.25," in (tmp_path / "saved" / "README.md").read_text()
 
 
 def test_one_text_column_without_labels_is_refused(make_trainer):

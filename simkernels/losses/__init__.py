@@ -1,5 +1,6 @@
 """The losses, as thin nn.Modules."""
 
+from simkernels.losses.bank import MemoryBank
 from simkernels.losses.distributed import DistributedLoss
 from simkernels.losses.infonce import InfoNCELoss
 from simkernels.losses.sim import SIMLoss
@@ -12,6 +13,7 @@ __all__ = [
     "GraphCutLoss",
     "InfoNCELoss",
     "LogDetLoss",
+    "MemoryBank",
     "SIMLoss",
     "SupConLoss",
 ]

@@ -51,8 +51,8 @@ def labelled_call(
         return Call((embeddings,), (labels,), "within", temperature)
     if not (isinstance(loss, Loss) and loss.takes_columns):
         raise ValueError(
-            f"ref_emb and ref_labels must be None. {type(loss).__name__} measures one set of rows, "
-            f"so it cannot use reference embeddings. {LOSSES_WITH_COLUMNS} can."
+            f"ref_emb and ref_labels must be None, since {type(loss).__name__} cannot use "
+            f"reference embeddings here. {LOSSES_WITH_COLUMNS} can."
         )
     if ref_emb is None:
         raise ValueError("ref_labels needs ref_emb, the rows that it labels, but that is None.")

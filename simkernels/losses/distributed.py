@@ -1,19 +1,27 @@
 """A loss over the rows of all ranks together."""
 
-from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, ClassVar, Literal, TypeAlias
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from simkernels import checks
-from simkernels.batch import Integers, Labels, sample_labels
+from simkernels.batch import Groups, group
 from simkernels.losses.base import Loss, labelled_call
-from simkernels.ops.autograd import differentiable
-from simkernels.ops.call import Call, working_dtype
+from simkernels.losses.infonce import InfoNCELoss, paired_call
+from simkernels.losses.ranks import Ranks, report_bad_input
+from simkernels.losses.training import GraphCutLoss, LogDetLoss
+from simkernels.ops.autograd import Grads, Result, differentiable
+from simkernels.ops.call import Call, Shard, working_dtype
 from simkernels.ops.compiled import as_one_op, outside_graph
+from simkernels.ops.objective import Objective
 from simkernels.settings import Configured
+
+#: What a rank needs of the others to take its own rows' share. Each includes those before it.
+_Traffic: TypeAlias = Literal["sums", "rows", "gradients"]
 
 
 def _check_loss(name: str, value: object) -> object:
@@ -25,33 +33,12 @@ def _check_loss(name: str, value: object) -> object:
     return value
 
 
-class _Header(NamedTuple):
-    """What the ranks tell each other before any rows are sent."""
-
-    is_valid: int = 0
-    samples: int = 0
-    views: int = 0  # 0 for [N, d]
-    width: int = 0
-    dtype: int = 0  # of the working rows
-    has_labels: int = 0
-    on_cpu: int = 0
-
-    @property
-    def sample_shape(self) -> tuple[int, ...]:
-        return (self.views, self.width) if self.views else (self.width,)
-
-    def layout(self) -> str:
-        shape = ", ".join(map(str, ("N", *self.sample_shape)))
-        labels = "with" if self.has_labels else "without"
-        return f"[{shape}] of {checks.FLOAT_DTYPES[self.dtype]} {labels} labels"
-
-
 class DistributedLoss(Configured, nn.Module):
     """`loss` of the rows of all ranks, joined in rank order. Every rank must call it.
 
-    Each rank gets the same value. Its gradient is scaled by the world size, so that DDP's average
-    is the gradient of one process on the whole batch. Ranks may be uneven or empty, and bad input
-    on one raises on all. With no process group it is `loss` itself.
+    Each rank gets the same value. The gradient of its rows is scaled by the world size, so that
+    DDP's average is the gradient of one process on the whole batch. Ranks may be uneven or empty,
+    and bad input on one raises on all. With no process group it is `loss` itself.
     """
 
     settings: ClassVar = {"loss": _check_loss}
@@ -61,137 +48,129 @@ class DistributedLoss(Configured, nn.Module):
         super().__init__()
         self.loss = loss
 
-    def forward(
-        self,
-        embeddings: Tensor,
-        labels: Labels | None = None,
-        indices_tuple: None = None,
-        ref_emb: None = None,
-        ref_labels: None = None,
-    ) -> Tensor:
-        selections = (indices_tuple, ref_emb, ref_labels)
-        if not (dist.is_available() and dist.is_initialized()):
-            labelled_call(None, embeddings, labels, *selections)
-            return self.loss(embeddings, labels)
-        is_plain = all(selection is None for selection in selections)
-        # The op goes round the inner loss's forward, so that must be the usual one.
-        if torch.compiler.is_compiling() and is_plain and self._inner_forward is Loss.forward:
-            return as_one_op(self, Call([embeddings], [labels]))
-        return self.loss(*_join(embeddings, labels, selections))
+    def forward(self, *arguments: Any, **keywords: Any) -> Tensor:
+        """It takes the arguments of `loss`."""
+        loss, is_alone = self.loss, not (dist.is_available() and dist.is_initialized())
+        try:
+            if isinstance(loss, InfoNCELoss):
+                call = paired_call(loss, *arguments, **keywords)
+            else:
+                call = labelled_call(loss, *arguments, **keywords)
+        except Exception:
+            if not is_alone:
+                _report_outside_graph(arguments[0] if arguments else None)
+            raise
+        if is_alone:
+            return self._of_module(call)
+        if torch.compiler.is_compiling() and self._objective() is not None:
+            return as_one_op(self, call)
+        return _run_outside_graph(self, call)
 
     @property
-    def _inner_forward(self) -> object:
-        return getattr(type(self.loss), "forward", None)
+    def is_by_row(self) -> bool:
+        return False
 
-    is_by_row = False
+    def _objective(self) -> Objective | None:
+        """The loss, if it is a scalar of ours whose forward is the usual one, so can be skipped."""
+        loss = self.loss
+        is_usual = getattr(type(loss), "forward", None) in (Loss.forward, InfoNCELoss.forward)
+        return loss if is_usual and isinstance(loss, Objective) and not loss.is_by_row else None
+
+    def _of_module(self, call: Call) -> Tensor:
+        if call.pairing == "paired":
+            return self.loss(*call.sets)
+        reference = (None, call.sets[1], call.labels[1]) if call.pairing == "across" else ()
+        return self.loss(call.sets[0], call.labels[0], *reference)
 
     def run_eagerly(self, call: Call) -> Tensor:
-        assert isinstance(self.loss, Loss)
-        rows, labels = _join(call.sets[0], call.labels[0], (None, None, None))
-        return self.loss.run_eagerly(Call([rows], [labels]))
+        ranks, loss = Ranks(call), self._objective()
+        if loss is None:
+            return self._of_module(_joined(ranks))
+        if traffic := _traffic(loss, ranks):
+            return differentiable(partial(_own_share, loss, ranks, traffic), *ranks.call.inputs)
+        return loss.run_eagerly(_joined(ranks))
 
     @torch.enable_grad()
     def value_and_gradients(
-        self, call: Call, wanted: Any, upstream: Tensor | None = None
-    ) -> tuple[Tensor, Any]:
-        leaf = call.sets[0].detach()
-        if wanted[0]:
-            leaf = leaf.to(working_dtype(leaf)).requires_grad_()
-        value = self.run_eagerly(call._replace(sets=[leaf]))
-        grad = torch.autograd.grad(value, leaf)[0].contiguous() if wanted[0] else None
-        return value.detach().to(working_dtype(leaf)), [grad]
+        self, call: Call, wanted: Sequence[bool], upstream: Tensor | None = None
+    ) -> tuple[Tensor, Grads]:
+        dtype, sets = working_dtype(call.sets[0]), len(call.sets)
+        leaves = [
+            z.detach().to(dtype if at < sets else z.dtype).requires_grad_() if wanted[at] else z
+            for at, z in enumerate(part.detach() for part in call.inputs)
+        ]
+        temperature = leaves[sets] if len(leaves) > sets else None
+        value = self.run_eagerly(call._replace(sets=leaves[:sets], temperature=temperature))
+        if any(wanted):
+            torch.autograd.backward(value)
+        grads = [z.grad if z.grad is None else z.grad.to(value.device, dtype) for z in leaves]
+        return value.detach().to(dtype), [g if g is None else g.contiguous() for g in grads]
 
 
-@outside_graph
-def _join(
-    embeddings: Tensor, labels: Labels | None, selections: tuple[Any, ...]
-) -> tuple[Tensor, Tensor | None]:
+_run_outside_graph = outside_graph(DistributedLoss.run_eagerly)
+_report_outside_graph = outside_graph(report_bad_input)
+
+
+def _traffic(loss: Objective, ranks: Ranks) -> _Traffic | None:
+    """None for a loss that every rank has to take whole."""
+    call = ranks.call
+    if loss._is_overridden or (isinstance(loss, Loss) and not loss.takes_columns):
+        return None
+    if isinstance(loss, LogDetLoss):
+        shape = call.sets[0].shape
+        is_tall = sum(ranks.counts[0]) * shape[1:-1].numel() > shape[-1]
+        return "sums" if is_tall and call.pairing == "within" and not loss.lam else None
+    return "rows" if isinstance(loss, GraphCutLoss) and call.pairing == "within" else "gradients"
+
+
+def _joined(ranks: Ranks) -> Call:
     """All ranks' samples and labels. Only this rank's samples are attached to the graph."""
-    messenger = _messenger(embeddings)
-    try:
-        labelled_call(None, embeddings, labels, *selections)
-        header, ids = _inspect(embeddings, labels)
-    except Exception:
-        _exchange(_Header(), messenger)  # the others are waiting for it
-        raise
-    headers = _exchange(header, messenger)
-    common = _common_layout(headers)
-    if common is None:
-        return embeddings, torch.from_numpy(ids)
 
-    counts = [header.samples for header in headers]
-    # Half precision is widened first, so that its gradient is rounded once, after the scaling.
-    own = embeddings.reshape(header.samples, *common.sample_shape)
-    joined = _join_rows(own.to(checks.FLOAT_DTYPES[common.dtype]), counts)
-    if not common.has_labels:
-        return joined, None
-    return joined, _gather_uneven(torch.tensor(ids[: header.samples], device=messenger), counts)
+    def forward(at: int, wants_grad: bool, own: Tensor) -> Result:
+        start = sum(ranks.counts[at][: ranks.place])
+        mine, size = slice(start, start + len(own)), ranks.size
+        return torch.cat(ranks.gather(own, at)), lambda upstream: (upstream[mine] * size,), ()
+
+    call = ranks.call
+    sets = [differentiable(partial(forward, at), own) for at, own in enumerate(call.sets)]
+    labels = [
+        torch.from_numpy(np.concatenate(ranks.gather_ids(at))) if ranks.has_labels else None
+        for at in range(len(sets))
+    ]
+    return call._replace(sets=sets, labels=labels)
 
 
-def _messenger(embeddings: object) -> torch.device | None:
-    """The device for small messages: the host, where the backend can send them from there."""
-    if "cpu" in dist.get_backend_config():
-        return torch.device("cpu")
-    if isinstance(embeddings, Tensor) and not embeddings.is_cpu:
-        return embeddings.device
-    return torch.accelerator.current_accelerator()
-
-
-def _inspect(embeddings: Tensor, labels: Labels | None) -> tuple[_Header, Integers]:
-    shape = checks.embeddings(embeddings).shape
-    # An empty rank takes its layout from the others, so it may leave the labels out.
-    ids = sample_labels(shape, labels if shape[0] or labels is not None else [], lasting=True)
-    header = _Header(
-        is_valid=True,
-        samples=shape[0] if embeddings.numel() else 0,
-        views=shape[1] if len(shape) == 3 else 0,
-        width=shape[-1],
-        dtype=checks.FLOAT_DTYPES.index(working_dtype(embeddings)),
-        has_labels=labels is not None,
-        on_cpu=embeddings.is_cpu,
+def _own_share(
+    loss: Objective, ranks: Ranks, traffic: _Traffic, wants_grad: bool, *inputs: Tensor
+) -> Result:
+    """This rank's rows against all columns. All traffic is in this pass."""
+    call, place, size = ranks.call, ranks.place, ranks.size
+    sets, wanted = list(inputs[: len(call.sets)]), ranks.wanted[: len(call.sets)]
+    count, ids = len(sets), [ranks.gather_ids(at) for at in range(len(sets))]
+    labels = [by_rank[place] for by_rank in ids]
+    # The other ranks' rows i matter only where they are columns too.
+    is_symmetric = call.pairing == "within" or (isinstance(loss, InfoNCELoss) and loss.symmetric)
+    for at in range(0 if traffic == "sums" else count):
+        own, is_needed = sets[at], at > 0 or is_symmetric
+        peers = [rank for rank in range(size) if rank != place and is_needed]
+        parts = ranks.gather(own, at) if is_needed else []
+        sets.append(torch.cat([own.detach()[:0], *(parts[rank] for rank in peers)]))
+        labels.append(np.concatenate([labels[at][:0], *(ids[at][rank] for rank in peers)]))
+        wanted.append(wanted[at] and is_needed and traffic == "gradients")
+    views = sets[0].shape[1:-1].numel()
+    classes = group(np.concatenate(ids[0]))[1]
+    classes = Groups.of_sizes(classes.counts * views, classes.labels)
+    shard = Shard(place, size, dist.all_reduce, classes, len(sets) > count)
+    value, grads = loss.value_and_gradients(
+        Call(sets, labels, call.pairing, call.temperature, shard), wanted + ranks.wanted[count:]
     )
-    return header, ids
+    for at, (own_grad, of_peers) in enumerate(zip(grads, grads[count : len(sets)], strict=False)):
+        if own_grad is not None and of_peers is not None:
+            own_grad += ranks.return_gradient(of_peers, at)
 
+    def pullback(upstream: Tensor, *saved: Tensor | None) -> Grads:
+        # DDP averages over the ranks, and each has all of a temperature's gradient already.
+        scales = [upstream * size] * count + [upstream]
+        return [g if g is None else g * scale for g, scale in zip(saved, scales, strict=False)]
 
-def _join_rows(own: Tensor, counts: list[int]) -> Tensor:
-    start = sum(counts[: dist.get_rank()])
-    mine = slice(start, start + len(own))
-
-    def pullback(upstream: Tensor) -> tuple[Tensor]:
-        return (upstream[mine] * len(counts),)
-
-    return differentiable(lambda _, own: (_gather_uneven(own, counts), pullback, ()), own)
-
-
-def _exchange(header: _Header, device: torch.device | None) -> list[_Header]:
-    own = torch.tensor([header], dtype=torch.int64, device=device)
-    everyone = _gather_uneven(own, [1] * dist.get_world_size())
-    return [_Header(*row) for row in everyone.tolist()]
-
-
-def _common_layout(headers: list[_Header]) -> _Header | None:
-    """The header of a rank with samples, once all such ranks are seen to agree with it."""
-    if invalid := [rank for rank, header in enumerate(headers) if not header.is_valid]:
-        raise ValueError(f"rank {invalid[0]} got bad input, and its own error gives the cause.")
-    on_cpu = [rank for rank, header in enumerate(headers) if header.on_cpu]
-    if 0 < len(on_cpu) < len(headers):
-        raise ValueError(
-            f"embeddings must be on the CPU on all ranks or on none, but only ranks {on_cpu} have "
-            "them there."
-        )
-    filled = [(rank, header) for rank, header in enumerate(headers) if header.samples]
-    for rank, header in filled[1:]:
-        if header.layout() != filled[0][1].layout():
-            raise ValueError(
-                f"embeddings must have one layout on all ranks, but rank {filled[0][0]} has "
-                f"{filled[0][1].layout()} and rank {rank} has {header.layout()}."
-            )
-    return filled[0][1] if filled else None
-
-
-def _gather_uneven(own: Tensor, counts: list[int]) -> Tensor:
-    padded = own.new_zeros(max(counts), *own.shape[1:])
-    padded[: len(own)] = own
-    received = own.new_empty(len(counts), *padded.shape)
-    dist.all_gather(list(received), padded)
-    return torch.cat([part[:count] for part, count in zip(received, counts, strict=True)])
+    return value, pullback, [*grads[:count], *grads[len(sets) :]]

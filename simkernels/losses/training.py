@@ -4,17 +4,22 @@ Below, n_c is the size of class c, and row i has the weight w_i = n_c ** -balanc
 """
 
 from abc import abstractmethod
+from functools import partial
 from typing import Any, ClassVar
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from simkernels import checks
+from simkernels.backends.closed_forms import by_autograd, sum_by_class, widened
 from simkernels.backends.contract import LogMean, PairWeights, Reduction, Volume
+from simkernels.backends.precision import for_full_products
 from simkernels.batch import Batch, Floats, Groups, Scalar, upload
 from simkernels.losses.base import Loss
 from simkernels.ops.log_mean import log_mean_between_classes
-from simkernels.ops.logdet import logdet_total
+from simkernels.ops.logdet import logdet_total, singular, stack_logdets
+from simkernels.ops.reductions import weighted_total
 from simkernels.ops.sides import Sides, joined
 from simkernels.similarity import Kind, Phi, rbf
 
@@ -204,12 +209,41 @@ class LogDetLoss(_TrainingLoss):
             return super().evaluate(Sides([everything]))
 
     def measure(self, batch: Sides, columns: Groups, weights: Floats) -> Scalar:
-        phi, roots = Phi(Kind.DOT), np.sqrt(8 / self.jitter * weights)
+        phi, roots = Phi(Kind.DOT), columns.select(np.sqrt(8 / self.jitter * weights), batch.groups)
         scales = upload(roots.repeat(batch.groups.counts)[:, None], batch.rows)
         scaled = Batch(batch.rows * scales, batch.groups, batch.grad)
-        value = logdet_total(scaled.merged(), phi, 1.0, -self._scale)
+        if batch.shard:
+            value: Scalar = _logdet_of_shards(batch, scaled.rows, -self._scale)
+        else:
+            value = logdet_total(scaled.merged(), phi, 1.0, -self._scale)
         if self.lam:
             value += logdet_total(scaled, phi, 1.0, self._scale * self.lam)
         if batch.grad is not None:
             batch.grad.mul_(scales)  # it holds no other term yet
         return value
+
+    def _within_classes(self, batch: Sides, phi: Phi, weights: Floats) -> Scalar:
+        if not batch.shard:
+            return super()._within_classes(batch, phi, weights)
+        # No shard has the others' rows. But a class's pairs sum to 2 n times its rows' distances
+        # to their mean, and that sum has no slope in the mean.
+        rows, classes = batch.rows, batch.row_classes
+        sums = widened(rows.new_zeros(len(classes), rows.shape[1]))
+        sums[upload(batch.groups.places_in(classes), rows)] += sum_by_class(rows, batch.groups)
+        means = (batch.total(sums) / upload(classes.counts[:, None], rows)).to(rows.dtype)
+        centres = Batch(means, Groups.of_sizes(np.ones_like(classes.counts), classes.labels))
+        own = PairWeights(classes.select(2 * classes.counts * weights, batch.groups))
+        return batch.total(weighted_total(batch, centres, phi, Reduction.SUM, own))
+
+
+def _logdet_of_shards(batch: Sides, rows: Tensor, weight: float) -> Tensor:
+    """weight * logdet(I + Z^T Z), for the Z that has these rows of every shard."""
+    wide = for_full_products(rows)
+    gram = batch.total(wide.T @ wide).to(rows.dtype)[None]
+    gram.diagonal(dim1=1, dim2=2).add_(1)
+    inverse = None if batch.grad is None else torch.zeros_like(gram)
+    logdet = partial(stack_logdets, complaint=lambda _: singular("the whole batch", 1.0))
+    value = by_autograd(lambda gram: logdet(gram).sum(), gram, inverse)
+    if batch.grad is not None and inverse is not None:
+        batch.grad.add_(wide @ inverse[0].to(wide), alpha=2 * weight)
+    return weight * value

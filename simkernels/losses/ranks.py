@@ -1,0 +1,173 @@
+"""What the ranks of the default process group send each other for one call of a loss."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from simkernels import checks
+from simkernels.batch import Integers
+from simkernels.ops.call import Call, flat, working_dtype
+
+_MAX_SETS = 3
+
+
+class _Header(NamedTuple):
+    """What a rank tells the others before any rows are sent."""
+
+    is_valid: int = 0
+    on_cpu: int = 0
+    wanted: int = 0  # bit i for set i, and then one for the temperature
+    sets: int = 0
+    width: int = 0
+    dtype: int = 0  # of the working rows
+    has_labels: int = 0
+    views: Sequence[int] = (0,) * _MAX_SETS  # 0 for [N, d]
+    samples: Sequence[int] = (0,) * _MAX_SETS
+
+    def sample_shape(self, at: int) -> tuple[int, ...]:
+        return (self.views[at], self.width) if self.views[at] else (self.width,)
+
+    def layout(self) -> str:
+        shapes = (", ".join(map(str, ("N", *self.sample_shape(at)))) for at in range(self.sets))
+        labels = "with" if self.has_labels else "without"
+        return f"[{'], ['.join(shapes)}] of {checks.FLOAT_DTYPES[self.dtype]} {labels} labels"
+
+
+def report_bad_input(embeddings: object) -> None:
+    """Stands in for `Ranks`, which the others are waiting in."""
+    _exchange(_Header(), _messenger(embeddings))
+
+
+class Ranks:
+    """Checks a call on all ranks together. `call` then has it in the layout that they share."""
+
+    def __init__(self, call: Call) -> None:
+        try:
+            call, ids = _checked(call)
+        except Exception:
+            report_bad_input(call.sets[0])
+            raise
+        self.place, self.size = dist.get_rank(), dist.get_world_size()
+        self._messenger = _messenger(call.sets[0])
+        headers = _exchange(_header(call), self._messenger)
+        common, places = _common_layout(headers), range(len(call.sets))
+        self.has_labels = bool(common.has_labels)
+        #: For each set, the number of samples on each rank.
+        self.counts = [[header.samples[at] for header in headers] for at in places]
+        #: Whether any rank needs the gradient of each of `call.inputs`.
+        self.wanted = [
+            any(header.wanted >> at & 1 for header in headers) for at in range(len(call.inputs))
+        ]
+        sets, self._ids = [], []
+        for at in places:
+            count = self.counts[at][self.place]
+            # Half precision is widened first, so that its gradient is rounded once, at the end.
+            rows = call.sets[at].reshape(count, *common.sample_shape(at))
+            sets.append(rows.to(checks.FLOAT_DTYPES[common.dtype]))
+            self._ids.append(ids[at][:count])
+        self.call = call._replace(sets=sets)
+
+    def gather(self, own: Tensor, at: int) -> list[Tensor]:
+        """Every rank's samples of set `at`."""
+        return _gather_uneven(own, self.counts[at])
+
+    def gather_ids(self, at: int) -> list[Integers]:
+        """Every rank's class numbers for set `at`. Without labels, each sample is a class."""
+        counts = self.counts[at]
+        if not self.has_labels:
+            return np.split(np.arange(sum(counts)), np.cumsum(counts[:-1], dtype=np.int64))
+        parts = _gather_uneven(torch.tensor(self._ids[at], device=self._messenger), counts)
+        return np.split(torch.cat(parts).numpy(force=True), np.cumsum(counts[:-1], dtype=np.int64))
+
+    def return_gradient(self, of_peers: Tensor, at: int) -> Tensor:
+        """Sends each rank its part of a gradient, and gives the sum of those sent to this one."""
+        counts = self.counts[at]
+        sent = of_peers.new_zeros(self.size, max(counts), *of_peers.shape[1:])
+        sizes = [0 if rank == self.place else count for rank, count in enumerate(counts)]
+        for padded, part in zip(sent, of_peers.split(sizes), strict=True):
+            padded[: len(part)] = part
+        received = torch.empty_like(sent[0])
+        if received.numel():
+            dist.reduce_scatter(received, list(sent))
+        return received[: counts[self.place]]
+
+
+def _checked(call: Call) -> tuple[Call, list[Integers]]:
+    call.check()
+    z = call.sets[0]
+    if call.pairing == "paired":  # some ranks may have negatives, and some none
+        negatives = flat(call.sets[2]) if len(call.sets) == 3 else z.detach()[:0]
+        call = call._replace(sets=[*call.sets[:2], negatives], labels=[None] * 3)
+    # An empty rank takes its layout from the others, so it may leave the labels out.
+    if not z.shape[0] and len(call.sets) == 1 and call.labels[0] is None:
+        call = call._replace(labels=[[]])
+    return call, call.ids(lasting=True)
+
+
+def _header(call: Call) -> _Header:
+    z, absent = call.sets[0], [0] * (_MAX_SETS - len(call.sets))
+    wanted = [torch.is_grad_enabled() and part.requires_grad for part in call.inputs]
+    return _Header(
+        is_valid=True,
+        on_cpu=z.is_cpu,
+        wanted=sum(is_wanted << at for at, is_wanted in enumerate(wanted)),
+        sets=len(call.sets),
+        width=z.shape[-1],
+        dtype=checks.FLOAT_DTYPES.index(working_dtype(z)),
+        has_labels=call.labels[0] is not None,
+        views=[rows.shape[1] if rows.dim() == 3 else 0 for rows in call.sets] + absent,
+        samples=[rows.shape[0] if rows.numel() else 0 for rows in call.sets] + absent,
+    )
+
+
+def _messenger(embeddings: object) -> torch.device | None:
+    """The device for small messages: the host, where the backend can send them from there."""
+    if "cpu" in dist.get_backend_config():
+        return torch.device("cpu")
+    if isinstance(embeddings, Tensor) and not embeddings.is_cpu:
+        return embeddings.device
+    return torch.accelerator.current_accelerator()
+
+
+def _exchange(header: _Header, device: torch.device | None) -> list[_Header]:
+    numbers = [*header[:-2], *header.views, *header.samples]
+    own = torch.tensor([numbers], dtype=torch.int64, device=device)
+    rows = torch.cat(_gather_uneven(own, [1] * dist.get_world_size())).tolist()
+    views, samples = -2 * _MAX_SETS, -_MAX_SETS
+    return [_Header._make([*row[:views], row[views:samples], row[samples:]]) for row in rows]
+
+
+def _common_layout(headers: list[_Header]) -> _Header:
+    """The header of a rank with samples, if any has some, once all are seen to agree with it."""
+    if invalid := [rank for rank, header in enumerate(headers) if not header.is_valid]:
+        raise ValueError(f"rank {invalid[0]} got bad input, and its own error gives the cause.")
+    on_cpu = [rank for rank, header in enumerate(headers) if header.on_cpu]
+    if 0 < len(on_cpu) < len(headers):
+        raise ValueError(
+            f"embeddings must be on the CPU on all ranks or on none, but only ranks {on_cpu} have "
+            "them there."
+        )
+    first = next((rank for rank, header in enumerate(headers) if any(header.samples)), 0)
+    layout = headers[first].layout()
+    for rank, header in enumerate(headers):
+        if header.sets != headers[first].sets or (
+            any(header.samples) and header.layout() != layout
+        ):
+            raise ValueError(
+                f"embeddings must have one layout on all ranks, but rank {first} has {layout} and "
+                f"rank {rank} has {header.layout()}."
+            )
+    return headers[first]
+
+
+def _gather_uneven(own: Tensor, counts: list[int]) -> list[Tensor]:
+    padded = own.new_zeros(max(counts), *own.shape[1:])
+    padded[: len(own)] = own
+    received = list(own.new_empty(len(counts), *padded.shape))
+    if padded.numel():
+        dist.all_gather(received, padded)
+    return [part[:count] for part, count in zip(received, counts, strict=True)]
