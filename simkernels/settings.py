@@ -60,7 +60,9 @@ class Configured:
     def learnable_tensor(self) -> Tensor | None:
         """The `learnable` setting, if it is a tensor."""
         value = getattr(self, self.learnable) if self.learnable else None
-        return value.reshape(()) if isinstance(value, Tensor) else None
+        if not isinstance(value, Tensor):
+            return None
+        return value.reshape(()) if value.dim() else value
 
     def fixed_at(self, tensor: Tensor | None) -> Self:
         """A shallow copy, with the tensor's value as its `learnable` setting."""

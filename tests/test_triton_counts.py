@@ -93,6 +93,13 @@ def test_a_step_of_two_towers_adds_only_a_copy(count, temperature, symmetric):
     assert step.ops == ["cat"]
 
 
+@pytest.mark.parametrize("make", [sk.SupConLoss, sk.InfoNCELoss])
+def test_a_learned_temperature_stays_on_the_device(count, make):
+    step = count(make(torch.nn.Parameter(torch.tensor(0.05))))
+    assert len(step.launches) <= 4
+    assert set(step.ops) <= {"cat"}
+
+
 @pytest.mark.parametrize(("n", "width"), [(256, 128), (4096, 768), (65_536, 128)])
 @pytest.mark.parametrize(
     "loss",

@@ -162,7 +162,7 @@ def test_a_volume_is_taken_on_the_smaller_side_at_any_size(triton_backend, sizes
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
 @pytest.mark.parametrize("is_wide", [False, True], ids=["narrow", "wide"])
 @pytest.mark.parametrize(("pairs", "negatives", "mirrored"), [(1, 3, 0), (35, 0, 1), (33, 40, 1)])
-@pytest.mark.parametrize("temperature", [None])
+@pytest.mark.parametrize("temperature", [None, 0.07])
 def test_a_matching_is_cross_entropy_over_keys_and_negatives(
     triton_backend, either_order, temperature, pairs, negatives, mirrored, is_wide, dtype
 ):

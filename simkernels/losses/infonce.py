@@ -1,6 +1,5 @@
 """The loss of two towers: each query has to pick out its own key."""
 
-from collections.abc import Sequence
 from typing import ClassVar, Literal
 
 import torch
@@ -71,10 +70,11 @@ class InfoNCELoss(Objective, nn.Module):
         return batch.total(self.row_terms(batch, weights if batch.grads else None).dot(weights))
 
     def take_whole(
-        self, call: Call, sets: Sequence[Tensor], grad_dtype: torch.dtype, wants_grad: bool
+        self, call: Call, grad_dtype: torch.dtype, wants_grad: bool, *inputs: Tensor
     ) -> Result | None:
-        backend = backend_for(sets[0])
-        recipe = Matching(1 / float(self.temperature), sets[0].shape[0], self.symmetric)
+        sets, learned = inputs[: len(call.labels)], inputs[len(call.labels) :]
+        backend, gain = backend_for(sets[0]), 1.0 if learned else 1 / float(self.temperature)
+        recipe = Matching(gain, sets[0].shape[0], self.symmetric)
         # Asking with the queries first spares a backend with no such kernels the copy.
         if self._is_overridden or not backend.whole_loss(sets[0], recipe):
             return None
@@ -82,12 +82,14 @@ class InfoNCELoss(Objective, nn.Module):
         if not (whole := backend.whole_loss(z, recipe)):
             return None
         grad_dtype = grad_dtype if grad_dtype == z.dtype else torch.float32
-        value, to_rows, saved = whole(None, grad_dtype, wants_grad, z)
+        learned = tuple(temperature.to(z.device) for temperature in learned)
+        value, to_rows, saved = whole(None, grad_dtype, wants_grad, z, *learned)
         shapes = [rows.shape for rows in sets]
 
         def pullback(upstream: Tensor, *saved: Tensor | None) -> Grads:
-            grads = to_rows(upstream, *saved)[0].split_with_sizes([s[:-1].numel() for s in shapes])
-            return [*grads[:2], *(grad.view(shapes[2]) for grad in grads[2:])]
+            grad, *slope = to_rows(upstream, *saved)
+            grads = grad.split_with_sizes([shape[:-1].numel() for shape in shapes])
+            return [*grads[:2], *(part.view(shapes[2]) for part in grads[2:]), *slope]
 
         return value, pullback, saved
 

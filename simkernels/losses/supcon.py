@@ -41,7 +41,7 @@ class SupConLoss(Loss):
         return self.reduction == "none"
 
     def recipe(self) -> Contrast:
-        return Contrast(1 / float(self.temperature))
+        return Contrast(1 / self.temperature if isinstance(self.temperature, float) else 1.0)
 
     def row_terms(self, batch: Sides, weights: Tensor | None) -> Tensor:
         gain = 1 / float(self.temperature)

@@ -64,8 +64,8 @@ class _TrainingLoss(Loss):
     def measure(self, batch: Sides, columns: Groups, weights: Floats) -> Scalar:
         """The first term, from the classes of the columns, and w_i for each class of rows."""
 
-    def _log_mean(self, reduction: Reduction, tau: float, column_power: float) -> LogMean | None:
-        if not self.normalize:
+    def _log_mean(self, reduction: Reduction, tau: object, column_power: float) -> LogMean | None:
+        if not (self.normalize and isinstance(tau, float)):
             return None
         pull = self._pull * self.variance_weight
         return LogMean(reduction, rbf(tau).decay, self._scale, -self.balance, column_power, pull)
@@ -124,7 +124,7 @@ class GraphCutLoss(_TrainingLoss):
         self.tau = tau
 
     def recipe(self) -> LogMean | None:
-        return self._log_mean(Reduction.SUM, float(self.tau), -self.balance)
+        return self._log_mean(Reduction.SUM, self.tau, -self.balance)
 
     def measure(self, batch: Sides, columns: Groups, weights: Floats) -> Scalar:
         rows = batch.row_classes
@@ -160,7 +160,7 @@ class FacilityLocationLoss(_TrainingLoss):
         self.tau = tau
 
     def recipe(self) -> LogMean | None:
-        return self._log_mean(Reduction.MAX, float(self.tau), 0.0)
+        return self._log_mean(Reduction.MAX, self.tau, 0.0)
 
     def measure(self, batch: Sides, columns: Groups, weights: Floats) -> Scalar:
         rows = batch.row_classes

@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import zip_longest
 from typing import TypeVar
 
 import torch
@@ -45,45 +44,47 @@ class Objective(Configured, ABC):
         raise NotImplementedError
 
     def recipe(self) -> Recipe | None:
-        """The same scalar of one set, in a form that a GPU can take whole, if it has one."""
+        """The same scalar of one set, in a form that a GPU can take whole, if it has one.
+
+        Where the temperature is a tensor, it is the recipe for a temperature of 1.
+        """
         return None
 
     def take_whole(
-        self, call: Call, sets: Sequence[Tensor], grad_dtype: torch.dtype, wants_grad: bool
+        self, call: Call, grad_dtype: torch.dtype, wants_grad: bool, *inputs: Tensor
     ) -> Result | None:
         # A subclass may have changed the formula, so a recipe is not inherited.
-        recipe = self.recipe() if len(sets) == 1 and "recipe" in vars(type(self)) else None
-        whole = recipe and backend_for(sets[0]).whole_loss(sets[0], recipe)
-        if not whole:
+        recipe = self.recipe() if len(call.labels) == 1 and "recipe" in vars(type(self)) else None
+        z = inputs[0]
+        if not (whole := recipe and backend_for(z).whole_loss(z, recipe)):
             return None
-        return whole(device_labels(sets[0], call.labels[0]), grad_dtype, wants_grad, sets[0])
+        labels = device_labels(z, call.labels[0])
+        if len(inputs) == 1:
+            return whole(labels, grad_dtype, wants_grad, z)
+        return whole(labels, grad_dtype, wants_grad, z, inputs[1].to(z.device))
 
     def run(self, call: Call) -> Tensor:
         call.check()
         return as_one_op(self, call) if torch.compiler.is_compiling() else self.run_eagerly(call)
 
     def run_eagerly(self, call: Call) -> Tensor:
-        # A backward pass by rows reads the settings again, and a schedule may have changed them.
-        is_fixed = call.temperature is None and not self.is_by_row
-        fixed = self if is_fixed else self.fixed_at(call.temperature)
-        return fixed._checked(call, partial(fixed._value, call))
+        return self._checked(call, partial(self._value, call))
 
     def value_and_gradients(
         self, call: Call, wanted: Sequence[bool], upstream: Tensor | None = None
     ) -> tuple[Tensor, Grads]:
         """Outside the graph and in the `working_dtype`, for the `wanted` of `call.inputs`."""
-        fixed = self if call.temperature is None else self.fixed_at(call.temperature)
         if call.temperature is not None:
             call = call._replace(temperature=call.temperature.detach().requires_grad_(wanted[-1]))
         dtype = working_dtype(call.sets[0])
-        grads: Grads = []
+        grads: Grads = [None] * len(wanted)
 
         def compute(*sets: Tensor) -> Tensor:
             nonlocal grads
             inputs = zip([*sets, *call.inputs[len(sets) :]], wanted, strict=True)
             leaves = [part.detach().requires_grad_(is_wanted) for part, is_wanted in inputs]
             try:
-                value, pullback, saved = fixed._forward(call, dtype, any(wanted), *leaves)
+                value, pullback, saved = self._forward(call, dtype, any(wanted), *leaves)
                 if any(wanted):
                     grads = pullback(value.new_ones(()) if upstream is None else upstream, *saved)
             except LaunchError as error:
@@ -93,8 +94,8 @@ class Objective(Configured, ABC):
             return value
 
         with full_precision(call.sets[0]), torch.no_grad():
-            value = fixed._checked(call, partial(retry_in_float64, compute, *call.sets))
-        parts = zip_longest(wanted, grads)
+            value = self._checked(call, partial(retry_in_float64, compute, *call.sets))
+        parts = zip(wanted, grads, strict=True)
         return value, [
             g.to(value) if is_wanted and g is not None else None for is_wanted, g in parts
         ]
@@ -118,47 +119,45 @@ class Objective(Configured, ABC):
     def _value(self, call: Call) -> Tensor:
         # The graph must hold the rows only as saved tensors, which autograd can free or move.
         forward = partial(self._forward, Call((), *call[1:]), call.sets[0].dtype)
-        if (learned := call.temperature) is None or not learned.requires_grad:
+        if (learned := call.temperature) is None:
             return retry_in_float64(partial(differentiable, forward), *call.sets)
         return retry_in_float64(lambda *sets: differentiable(forward, *sets, learned), *call.sets)
 
     def _forward(
         self, call: Call, grad_dtype: torch.dtype, wants_grad: bool, *inputs: Tensor
     ) -> Result:
-        sets = inputs[: len(call.labels)]
-        learns = wants_grad and len(inputs) > len(sets) and inputs[-1].requires_grad
-        if not (learns or call.shard or self.is_by_row) and (
-            whole := self.take_whole(call, sets, grad_dtype, wants_grad)
+        if not (call.shard or self.is_by_row) and (
+            whole := self.take_whole(call, grad_dtype, wants_grad, *inputs)
         ):
             return whole
+        sets = inputs[: len(call.labels)]
         sortings = list(map(Sorting, sets, Call(sets, *call[1:]).ids()))
         wanted = [wants_grad and part.requires_grad for part in inputs]
-        one_pass = _Pass(call, sortings, wanted, learns, self.unit_length)
+        one_pass = _Pass(call, sortings, wanted, self.unit_length)
         if not self.is_by_row:
-            return one_pass.total(sets, self.evaluate)
+            fixed = self if call.temperature is None else self.fixed_at(call.temperature)
+            return one_pass.total(sets, fixed.evaluate)
+        # A schedule may change the settings before the backward pass reads them again.
+        row_terms = self.fixed_at(call.temperature).row_terms
         batch, guard, _ = one_pass.gather(sets, with_grad=False)
         backend, places = name_of(sortings[0].backend), upload(sortings[0].places(), batch.rows)
 
         def pullback(upstream: Tensor, places: Tensor, *sets: Tensor) -> Grads:
             weights = upstream.to(places.device, working_dtype(sets[0]))[places]
             with on_backend(backend):
-                one, back, saved = one_pass.total(sets, lambda x: self.row_terms(x, weights).sum())
+                one, back, saved = one_pass.total(sets, lambda x: row_terms(x, weights).sum())
             return back(torch.ones_like(one), *saved)
 
-        terms = batch.rows.new_zeros(sortings[0].size).index_put_(
-            [places], self.row_terms(batch, None)
-        )
+        terms = batch.rows.new_zeros(sortings[0].size).index_put_([places], row_terms(batch, None))
         return guarded(terms, guard), pullback, (places, *sets)
 
 
 class _Pass:
     """A formula on sorted sides, and the way back for its gradient. It holds no rows."""
 
-    def __init__(
-        self, call: Call, sortings: list[Sorting], wanted: list[bool], learns: bool, unit: bool
-    ) -> None:
+    def __init__(self, call: Call, sortings: list[Sorting], wanted: list[bool], unit: bool) -> None:
         self.call, self.sortings, self.unit_length = Call((), *call[1:]), sortings, unit
-        self.wanted, self.learns = wanted, learns
+        self.wanted, self.learns = wanted, call.temperature is not None and wanted[-1]
 
     def gather(
         self, sets: Sequence[Tensor], with_grad: bool
@@ -197,7 +196,7 @@ class _Pass:
             sorting.scatter(scale, *saved[3 * at : 3 * at + 3]) if self.wanted[at] else None
             for at, sorting in enumerate(self.sortings)
         ]
-        return grads if slope is None else [*grads, slope * scale]
+        return [*grads, slope if slope is None else slope * scale][: len(self.wanted)]
 
 
 def _as_tensor(value: Scalar, like: Tensor) -> Tensor:
