@@ -35,11 +35,12 @@ HUGE = Shape(1_000_000, 128, 1000)
 # Past this a step's launches are hidden behind its kernels, and a graph would only hold memory.
 MAX_ROWS_IN_A_GRAPH = 4096
 
-_RBF = sk.RBF(peers.TAU)
+_RBF, _INFO_NCE = sk.RBF(peers.TAU), sk.InfoNCELoss()
 OURS: dict[str, Call] = {
     "GraphCutLoss": sk.GraphCutLoss(),
     "SupConLoss": sk.SupConLoss(),
     "FacilityLocationLoss": sk.FacilityLocationLoss(),
+    "InfoNCELoss": lambda z, _: _INFO_NCE(*z.chunk(2)),
     "LogDetLoss": sk.LogDetLoss(),
     "graph_cut": partial(sk.total_information, sk.GraphCut(_RBF, lam=peers.LAM)),
     "facility_location": partial(sk.total_information, sk.FacilityLocation(_RBF)),
@@ -85,6 +86,8 @@ class Cell(NamedTuple):
             if has_keops and self.shape.d <= keops.MAX_WIDTH:
                 found["KeOps"] = _KEOPS[self.case]
             return found
+        if self.case == "InfoNCELoss":
+            return self._modes(partial(peers_gpu.matching, gain=1 / _INFO_NCE.temperature))
         sizes, loss = self.shape.class_sizes(), OURS[self.case]
         settings = {"recipe": loss.recipe(), "k": len(sizes), "largest": int(sizes.max())}
         formula, by_hand = _FIXED_FORMS[self.case]
@@ -119,7 +122,7 @@ def _apart(formula: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def cells() -> list[Cell]:
-    fused = list(_FIXED_FORMS)
+    fused = [*_FIXED_FORMS, "InfoNCELoss"]
     chosen = [Cell(case, shape, "bfloat16") for case in fused for shape in SHAPES]
     chosen += [Cell("LogDetLoss", shape, "bfloat16") for shape in (SMALL, MEDIUM, WIDE, LARGE)]
     chosen += [Cell(case, shape, "float32") for case in fused for shape in (SMALL, WIDE, LARGE)]

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import normalize
+from torch.nn.functional import cross_entropy, normalize
 
 from simkernels.backends.contract import Contrast, LogMean
 from simkernels.cli import dense
@@ -103,6 +103,13 @@ def contrast_by_hand(
     value, u, terms, shares, positives = _contrast(z, labels, recipe, k)
     grad = _product(terms * (shares[:, None] + shares), u, z.dtype) - 2 * positives
     return value, _through_normalize(z, u, recipe.gain * grad)
+
+
+def matching(z: Tensor, labels: Tensor, *, gain: float) -> Tensor:
+    """The first half of the rows are queries, and the second half their keys."""
+    queries, keys = normalize(z.float()).chunk(2)
+    own = torch.arange(len(queries), device=z.device)
+    return cross_entropy(gain * _product(queries, keys.T, z.dtype), own)
 
 
 class WithGradient(torch.autograd.Function):

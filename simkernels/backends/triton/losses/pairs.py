@@ -89,7 +89,6 @@ def walk_pairs(
     x = load_parts(rows, row_start, 0, ROWS, DEPTH, SPLIT) if RESIDENT else None
     row_scales = tl.load(row_of(notes, layout.SCALE, padded) + i)
     row_biases = tl.load(row_of(notes, layout.BIAS, padded) + i)
-    kept = row_biases != float("-inf")
     row_biases += shift if bounds is None else shift_for(bounds, bound_count)
     shares, peaks = row_of(notes, layout.SHARE, padded), row_of(notes, layout.PEAK, padded)
     row_peaks = tl.full([ROWS], layout.LOWEST, tl.float32)
@@ -97,9 +96,6 @@ def walk_pairs(
         row_shares, row_peaks = tl.load(shares + i), tl.load(peaks + i)
         # A pair attracts once for each of its rows that is an anchor.
         attraction = tl.where(anchor_end < padded, 1.0, 2.0) * 2**layout.WEIGHT_BITS
-        attraction = tl.where(
-            kept, attraction / tl.maximum(layout.partners(first, last, i), 1), 0.0
-        )
     if panel is not None:
         length = (column_end - column_begin) // COLUMNS * COLUMNS
         panel += (row_start - row_begin).to(tl.int64) * length - column_begin // COLUMNS * COLUMNS
@@ -121,6 +117,7 @@ def walk_pairs(
             logits += row_biases[:, None]
             times = tl.where(start >= diagonal_end, 2.0, 1.0) if MIRROR else 1.0
             if in_band:
+                first, last = layout.class_of(places, padded, i)  # again, to free their registers
                 same = (j[None, :] >= first[:, None]) & (j[None, :] < last[:, None])
                 left_out = i[:, None] == j[None, :] if TASK >= CONTRAST_SUMS else same
                 is_positive = same & ~left_out
@@ -152,7 +149,9 @@ def walk_pairs(
                     weights *= row_shares[:, None] + column_shares
                 if in_band:
                     # The two terms nearly cancel in a trained batch, so they meet before rounding.
-                    weights -= tl.where(is_positive, attraction[:, None], 0.0)
+                    pulls = attraction / tl.maximum(layout.partners(first, last, i), 1)
+                    pulls = tl.where(row_biases != float("-inf"), pulls, 0.0)
+                    weights -= tl.where(is_positive, pulls[:, None], 0.0)
                 if SPLIT and grad is not None:
                     weight_sums += tl.sum(weights, 1)
 

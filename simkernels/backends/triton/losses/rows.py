@@ -77,6 +77,7 @@ class PackedRows:
             ALIGNMENT=_alignment(self.width),
             ROWS=BLOCK,
             CHUNK=2 * self.plan.chunk,
+            maxnreg=128,  # or the assembler spills a few, to fit one more program
             num_warps=8,
         )
 
