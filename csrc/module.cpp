@@ -6,15 +6,14 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <cstring>
 #include <functional>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <tuple>
 #include <vector>
 
 #include "arguments.h"
-#include "grouping.h"
 #include "problem.h"
 
 namespace simkernels {
@@ -42,10 +41,19 @@ std::vector<std::pair<std::string, const Target*>> runnable_targets() {
   return targets;
 }
 
+// How the chosen target multiplies bfloat16. Only tests have a use for the emulation.
+std::string_view bfloat16_products() {
+#if defined(__x86_64__) && !defined(SK_EMULATE_AVX512)
+  if (target == &kAvx512) return __builtin_cpu_supports("avx512bf16") ? "native" : "none";
+#endif
+  return "emulated";
+}
+
 using Array = const py::array&;
 using OptionalArray = const std::optional<py::array>&;
 using MemoTuple = std::pair<Tensor, bool>;
-using BatchTuple = std::tuple<Tensor, py::array, py::array, Tensor>;  // rows, offsets, labels, grad
+// rows, offsets, labels, grad, scales
+using BatchTuple = std::tuple<Tensor, py::array, py::array, Tensor, Tensor>;
 using OptionalBatch = const std::optional<BatchTuple>&;
 using PhiTuple = std::tuple<int, double, double>;
 
@@ -76,8 +84,11 @@ Classes classes_of(Array offsets, int64_t rows) {
 
 template <class T>
 Batch<T> batch_of(const BatchTuple& batch) {
-  const auto& [z, offsets, labels, grad] = batch;
-  const Rows<T> rows = rows_of<T>(z, grad);
+  const auto& [z, offsets, labels, grad, scales] = batch;
+  Rows<T> rows = rows_of<T>(z, grad);
+  rows.scales = optional<T>(scales, {rows.count});
+  require(!scales || (sizeof(T) == 4 && bfloat16_products() != "none"),
+          "scales need float32 rows, and a processor that multiplies bfloat16");
   const Classes classes = classes_of(offsets, rows.count);
   return {rows, classes, entries<int64_t>(labels, {classes.count})};
 }
@@ -87,6 +98,8 @@ template <class T>
 Batch<T> columns_of(const Batch<T>& x, OptionalBatch y) {
   const Batch<T> columns = y ? batch_of<T>(*y) : x;
   require(x.rows.width == columns.rows.width, "x and y differ in width");
+  require(!x.rows.scales == !columns.rows.scales || !x.rows.count || !columns.rows.count,
+          "only one of x and y has scales");
   return columns;
 }
 
@@ -159,7 +172,7 @@ struct WithGil {
 
 // Calls the chosen target's kernel without the GIL.
 template <class T, class Kernel, class... Arguments>
-auto call(Kernel Kernels<T>::* kernel, Arguments... arguments) {
+auto call(Kernel Kernels<T>::*kernel, Arguments... arguments) {
   require(host.parallel_for, "connect() has not been called");
   const Target& chosen = *target;
   const Kernels<T>& kernels = std::get<const Kernels<T>&>(std::tie(chosen.f32, chosen.f64));
@@ -281,24 +294,6 @@ void bind(py::module_ module) {
       });
 }
 
-py::tuple group_labels(const py::array_t<int64_t, 0>& labels, int64_t ignored) {
-  require(labels.ndim() == 1, "labels must be a vector");
-  // A copy, since another thread could change the labels between two passes.
-  std::vector<int64_t> ids(labels.size());
-  const char* bytes = static_cast<const char*>(labels.py::array::data());
-  const int64_t step = labels.strides(0);
-  for (int64_t i = 0; i < int64_t(ids.size()); ++i)
-    std::memcpy(&ids[i], bytes + i * step, sizeof ids[i]);
-  const Grouping groups = group(ids, ignored);
-  const auto array = [](const std::vector<int64_t>& values) {
-    py::array_t<int64_t> copy(values.size());
-    std::copy(values.begin(), values.end(), copy.mutable_data());
-    return copy;
-  };
-  return py::make_tuple(array(groups.order), array(groups.labels), array(groups.counts),
-                        array(groups.offsets));
-}
-
 void check_signals() {
   const WithGil held;
   if (PyErr_CheckSignals() != 0) throw py::error_already_set();
@@ -326,7 +321,6 @@ PYBIND11_MODULE(_kernels, module) {
   target = runnable_targets().front().second;
   torch.load();
   module.def("connect", connect);
-  module.def("group", group_labels);
   module.def("instruction_sets", [] {
     std::vector<std::string> names;
     for (const auto& entry : runnable_targets()) names.push_back(entry.first);
@@ -338,6 +332,7 @@ PYBIND11_MODULE(_kernels, module) {
     }
     return std::string();
   });
+  module.def("bfloat16_products", bfloat16_products);
   module.def("select_instruction_set", [](const std::string& name) {
     for (const auto& entry : runnable_targets()) {
       if (entry.first == name) return void(target = entry.second);

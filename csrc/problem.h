@@ -21,10 +21,13 @@ struct Rows {
   const T* data;  // [count, width]
   int64_t count, width;
   T* grad;  // [count, width] and added to, or null
+  // [count] if each row is this multiple of bfloat16 numbers, which the products then take.
+  const T* scales = nullptr;
 
   Rows slice(Range range) const {
     const int64_t skip = range.begin * width;
-    return {data + skip, range.size(), width, grad ? grad + skip : nullptr};
+    return {data + skip, range.size(), width, grad ? grad + skip : nullptr,
+            scales ? scales + range.begin : nullptr};
   }
 };
 

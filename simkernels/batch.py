@@ -95,6 +95,7 @@ class Batch:
     groups: Groups
     grad: Tensor | None = None  # [n, d], or None for a side that needs no gradient
     kept: dict[str, Tensor] = field(default_factory=dict)  # a backend's own notes on these rows
+    scales: Tensor | None = None  # [n], if each row is this multiple of a row of bfloat16
 
     def merged(self) -> "Batch":
         """The same rows as a single class."""

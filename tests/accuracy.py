@@ -38,6 +38,12 @@ def assert_close(got: Tensor, want: Tensor, tolerance: float, size=None, what="v
     assert error <= tolerance * size, f"{what} is off by {error:.3g} in {size:.3g}"
 
 
+def assert_within_twice_the_rounding(gradient: Tensor, exact: Tensor) -> None:
+    """The promise for a gradient in half precision."""
+    rounding = (exact.to(gradient.dtype) - exact).norm().item()
+    assert_close(gradient, exact, 2, rounding, "gradient")
+
+
 @dataclass(frozen=True)
 class Expected:
     """What the formula gives on one batch. It is slow, so it can be kept for several backends."""

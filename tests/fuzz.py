@@ -8,21 +8,36 @@ import math
 import os
 import random
 from collections.abc import Sequence
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
-from accuracy import GRADIENT_TOLERANCE, VALUE_TOLERANCE, assert_close
+from accuracy import (
+    GRADIENT_TOLERANCE,
+    VALUE_TOLERANCE,
+    assert_close,
+    assert_within_twice_the_rounding,
+)
 from batches import randn
 from torch import Tensor
 
+from simkernels import batch
 from simkernels.backends import cpu, reference
 from simkernels.backends.contract import Factoring, PairWeights, Reduction, Table
+from simkernels.backends.cpu.bfloat16 import MIN_WIDTH
 from simkernels.batch import IGNORED_LABEL, Batch, Groups
 from simkernels.similarity import Kind, Phi
 
 SUM, MAX, LOGSUMEXP = Reduction
 MIN_PIVOT = 1e-6
+
+
+def emulating_bfloat16():
+    """Has bfloat16 rows take their own kernels on the instruction sets that only emulate them."""
+    return mock.patch.object(
+        cpu, "multiplies_bfloat16", lambda: cpu._kernels.bfloat16_products() != "none"
+    )
 
 
 class Case(random.Random):
@@ -36,6 +51,12 @@ class Case(random.Random):
         self.width = self.size(self.choice([9, 70, 300]), least=1)
         self.phi = Phi(self.choice(list(Kind)), self.choice([1, 2.5, -0.6]), self.uniform(0.1, 2))
         self.offset = 0 if self.phi.kind == Kind.DOT else self.choice([0, 0, 50])
+        self.is_half = False
+
+    def make_half(self) -> None:
+        """From now on, sides come from bfloat16."""
+        self.is_half, self.dtype, self.width = True, torch.float32, self.size(300, least=MIN_WIDTH)
+        self.offset = self.choice([0, 0, 0.05, self.offset])
 
     @contextlib.contextmanager
     def machine(self):
@@ -44,7 +65,8 @@ class Case(random.Random):
         torch.set_num_threads(self.randint(1, 5))
         try:
             # choice() would make the later draws depend on how many names this machine has.
-            with cpu.use_instruction_set(names[int(self.random() * len(names))]):
+            name = names[int(self.random() * len(names))]
+            with cpu.use_instruction_set(name), emulating_bfloat16():
                 yield
         finally:
             torch.set_num_threads(before)
@@ -95,9 +117,13 @@ class Case(random.Random):
         groups = self.groups()
         return self.rows(int(groups.offsets[-1])), groups
 
-    def side(self) -> Batch:
+    def side(self, unit_length: bool = False) -> Batch:
         rows, groups = self.batch()
-        return Batch(rows, groups, self.grads(rows)[0] if self.random() < 0.8 else None)
+        rows = rows - self.offset if unit_length else rows
+        source = rows.bfloat16() if self.is_half else rows
+        gathered = reference.gather(source, None, unit_length)
+        grad = self.grads(rows)[0] if self.random() < 0.8 else None
+        return Batch(gathered.rows, groups, grad, scales=gathered.scales(source))
 
     def sides(self) -> tuple[Batch, Batch]:
         """One side twice, or two that may have rows in common."""
@@ -129,7 +155,9 @@ class Case(random.Random):
 
     def check_gradients(self, sides: Sequence[Batch], wide: Sequence[Batch]) -> None:
         for side, want in zip(sides, wide, strict=True):
-            if side.grad is not None:
+            if side.grad is not None and self.is_half:
+                assert_within_twice_the_rounding(side.grad.bfloat16(), want.grad)
+            elif side.grad is not None:
                 self.check_gradient(side.grad, want.grad)
 
 
@@ -143,8 +171,8 @@ def in_float64(*sides: Batch) -> list[Batch]:
 
 def with_rows(x: Batch, y: Batch, x_rows: Tensor, y_rows: Tensor) -> tuple[Batch, Batch]:
     """The same classes, with no gradient."""
-    first = Batch(x_rows, x.groups)
-    return first, first if x is y else Batch(y_rows, y.groups)
+    first = Batch(x_rows, x.groups, scales=x.scales)
+    return first, first if x is y else Batch(y_rows, y.groups, scales=y.scales)
 
 
 def group(case: Case) -> None:
@@ -155,7 +183,7 @@ def group(case: Case) -> None:
     ]
     pool += case.sample(extremes, case.choice([0, 0, 1, 3]))
     labels = case.choices(pool, k=case.size())
-    order, groups = cpu.group(np.array(labels, np.int64).repeat(2)[::2])
+    order, groups = batch.group(np.array(labels, np.int64).repeat(2)[::2])
     kept = [place for place, label in enumerate(labels) if label != IGNORED_LABEL]
     assert order.tolist() == sorted(kept, key=labels.__getitem__)
     assert groups.labels.tolist() == sorted({labels[place] for place in kept})
@@ -298,9 +326,7 @@ def weighted_total(case: Case) -> None:
 
 
 def contrast(case: Case) -> None:
-    x, *others = sides = [case.side() for _ in range(3)]
-    for side in [] if case.is_hostile else sides:
-        side.rows = torch.nn.functional.normalize(side.rows - case.offset)
+    x, *others = sides = [case.side(unit_length=not case.is_hostile) for _ in range(3)]
     columns = case.choice([[x], others[:1], case.sample(sides, case.randint(1, 3))])
     mirrored, gain = columns[0] is not x and case.random() < 0.5, case.choice([0.5, 10.0, 60.0])
     wide = in_float64(x, *columns)
@@ -361,6 +387,15 @@ def cholesky_logdet(case: Case) -> None:
         case.check_gradient(inverses[~want.isnan()], want_inverses[~want.isnan()])
 
 
+def in_bfloat16(check):
+    def half_check(case: Case) -> None:
+        case.make_half()
+        check(case)
+
+    half_check.__name__ = f"{check.__name__}_in_bfloat16"
+    return half_check
+
+
 CHECKS = [
     group,
     gather,
@@ -372,6 +407,7 @@ CHECKS = [
     contrast,
     ragged_logdet,
     cholesky_logdet,
+    *map(in_bfloat16, [class_reduce, weighted_total, contrast]),
 ]
 each_check = pytest.mark.parametrize("check", CHECKS, ids=lambda check: check.__name__)
 

@@ -170,7 +170,8 @@ void class_reduce(Team team, Rows<T> x, const Rows<T>* y, Classes classes, Phi p
     entries_of(segments.front().label).clear(columns, reduction);
   }
   std::vector<Spill<T>> spills = spills_of(panel, classes, reduction);
-  panel.run({phi.kind != Kind::kDot, false}, [&](Tile<T>& tile, int worker, bool both_sides) {
+  panel.run({phi.kind != Kind::kDot || x.scales, false}, [&](Tile<T>& tile, int worker,
+                                                             bool both_sides) {
     tile.compute(memo, x.count);
     if (!is_max) sums_exps ? tile.apply_exp_of_phi() : tile.apply_phi();
     const auto fold = [&](Side<T> side) {

@@ -9,9 +9,10 @@ class ClosedSums {
  public:
   ClosedSums(Rows<T> rows, Classes classes, Phi phi, PairWeights weights)
       : rows_(rows), classes_(classes), phi_(phi), weights_(weights) {
+    if (classes.count == 1) weights_.row = {nullptr, 0};  // or its terms would only nearly cancel
     for (int64_t c = 0; c < classes.count; ++c) {
-      U_ += weights.row[c] * classes[c].size(), V_ += weights.column[c] * classes[c].size();
-      crosses_classes_ |= weights.row[c] != 0;
+      U_ += weights_.row[c] * classes[c].size(), V_ += weights.column[c] * classes[c].size();
+      crosses_classes_ |= weights_.row[c] != 0;
     }
   }
 
@@ -129,7 +130,7 @@ class ClosedSums {
   const Rows<T> rows_;
   const Classes classes_;
   const Phi phi_;
-  const PairWeights weights_;
+  PairWeights weights_;
   double U_ = 0, V_ = 0;
   bool crosses_classes_ = false;
 };

@@ -132,7 +132,8 @@ class Contrast {
     };
     if (is_mirrored_ && !all.size()) finish_columns();
     for (panel_ = {0, step}; panel_.begin < all.end; panel_ = {panel_.end, panel_.end + step}) {
-      visit({false, false}, [&](Tile<T>& tile, int worker) { fold(tile, worker); });
+      visit({x_.rows.scales != nullptr, false},
+            [&](Tile<T>& tile, int worker) { fold(tile, worker); });
       const Range rows{walk_.blocks[panel_.begin].begin, walk_.blocks[panel_.end - 1].end()};
       ours_.finish(rows, positives_.data(), gain_, weights, terms);
       if (is_mirrored_) finish_columns();

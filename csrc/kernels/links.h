@@ -62,6 +62,11 @@ void pull(Phi phi, Rows<T> rows, Rows<T> others, LinksOf links_of) {
   });
 }
 
+template <class T>
+void pull_one(Phi phi, Rows<T> rows, int64_t row, Rows<T> others, Link<T> link) {
+  pull(phi, rows.slice({row, row + 1}), others, [&](int64_t) { return Links<T>{&link, 1}; });
+}
+
 // A list of links for each row of a block.
 template <class T>
 class LinkLists {

@@ -38,7 +38,7 @@ class Sweep : public Walk<T> {
   }
 
   struct Pass {
-    // Without packing, a tile can take only dot products and sparse gradients.
+    // Without packing, a tile can take only sparse gradients, and dot products of unscaled rows.
     bool packs, adds_gradient;
   };
 
@@ -61,9 +61,9 @@ class Sweep : public Walk<T> {
           Block<T>& block = this->blocks[b];
           if (pass.packs) {
             T* memory = scratch_[worker].packed.reserve(Packed<T>::entries(block.source));
-            block.centred.fill(memory, block.source, this->centre_, false);
+            block.packed.fill(memory, block.source, this->centre_, false, pass.adds_gradient);
           } else {
-            block.centred.borrow(block.source);
+            block.packed.borrow(block.source);
           }
           visit(this->start_tile(block, own, worker), worker);
           this->team_.stop_if_asked();

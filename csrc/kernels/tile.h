@@ -1,69 +1,5 @@
 // All pairs between two blocks of rows: their raw values, and the gradient from their weights.
 
-// A block's rows in the layouts that the products read. All padding is zero.
-template <class T>
-struct Packed {
-  Matrix<T> rows;  // less a centre
-  T* panels;       // the same transposed, as [panel][width][kPanel], if it lies across a product
-  T* lengths;      // each row's squared length
-  T longest;
-
-  static int64_t padded(int64_t size) { return round_up(size, kPanel<T>); }
-  static int64_t stride(int64_t width) { return odd_stride<T>(round_up(width, kColumnUnit<T>)); }
-  static int64_t entries(Rows<T> source) {
-    const int64_t per_row = stride(source.width) + round_up(source.width, kLanes<T>) + 1;
-    return round_up(padded(source.count) * per_row, kCacheLine);
-  }
-
-  const T* panel(int64_t first_row, int64_t width) const {
-    return panels + first_row * round_up(width, kLanes<T>);
-  }
-
-  // The rows as they are, with no padding: enough to lie down a tile of dot products.
-  void borrow(Rows<T> source) { *this = {{const_cast<T*>(source.data), source.width}, {}, {}, 0}; }
-
-  // `centre` is padded to whole vectors, or null.
-  void fill(T* memory, Rows<T> source, const T* centre, bool with_panels) {
-    const int64_t size = source.count, width = source.width, depth = round_up(width, kLanes<T>);
-    rows = {memory, stride(width)};
-    panels = rows[padded(size)];
-    lengths = panels + padded(size) * depth;
-    longest = 0;
-    for (int64_t i = 0; i < round_up(size, kColumnUnit<T>); ++i) {
-      Vec<T> squares{};
-      T* row = rows[i];
-      if (i < size) {
-        for_vectors<T>(width, [&](int64_t k, auto lanes) SK_LAMBDA {
-          Vec<T> entries = load(source.data + i * width + k, lanes);
-          if (centre) entries -= load(centre + k);
-          store(row + k, entries);
-          squares += entries * entries;
-        });
-      }
-      for (int64_t k = i < size ? depth : 0; k < round_up(width, kColumnUnit<T>); k += kLanes<T>) {
-        store(row + k, Vec<T>{});
-      }
-      lengths[i] = sum_lanes<T>(squares);
-      longest = larger(lengths[i], longest);
-      if (with_panels && (i + 1) % kLanes<T> == 0) {
-        const int64_t first = i + 1 - kLanes<T>, lane = first % kPanel<T>;
-        transpose<T>({rows[first], rows.stride}, kLanes<T>, width,
-                     {panels + (first - lane) * depth + lane, kPanel<T>});
-      }
-    }
-  }
-};
-
-template <class T>
-struct Block {
-  int64_t begin;  // the place of its first row
-  Rows<T> source;
-  Packed<T> centred;
-
-  int64_t size() const { return source.count; }
-  int64_t end() const { return begin + source.count; }
-};
-
 // One direction of a tile: the columns of `matrix` are the rows of `kept`.
 template <class T>
 struct Side {
@@ -182,13 +118,16 @@ class Tile {
     T* row_sums = sums_memory_.reserve(Packed<T>::padded(rows) + Packed<T>::padded(columns));
     T* column_sums = row_sums + Packed<T>::padded(rows);
     std::fill(row_sums, column_sums + Packed<T>::padded(columns), T(0));
-    if (phi_.kind != Kind::kDot) {
-      set_diagonal(0);
-      if (!is_direct_) add_sums(row_sums, column_sums);
+    if (phi_.kind != Kind::kDot) set_diagonal(0);
+    if constexpr (sizeof(T) == 4) {
+      if (down->source.scales && !is_direct_) {
+        return rounded_.add_gradient(matrix, *down, *across, phi_, row_sums, column_sums);
+      }
     }
+    if (phi_.kind != Kind::kDot && !is_direct_) add_sums(row_sums, column_sums);
     if (is_direct_) pack_directly();
-    const Packed<T>& first = is_direct_ ? direct_down_ : down->centred;
-    const Packed<T>& second = is_direct_ ? direct_across_ : across->centred;
+    const Packed<T>& first = is_direct_ ? direct_down_ : down->packed;
+    const Packed<T>& second = is_direct_ ? direct_across_ : across->packed;
     add_side(down->source, first, second, columns, {matrix.data, matrix.stride, 1}, row_sums);
     if (is_diagonal()) return;
     add_side(across->source, second, first, rows, {matrix.data, 1, matrix.stride}, column_sums);
@@ -197,18 +136,18 @@ class Tile {
  private:
   static Matrix<T> shaped(Buffer<T>& memory, const Block<T>& rows, const Block<T>& columns) {
     const int64_t stride = odd_stride<T>(round_up(columns.size(), kColumnUnit<T>));
-    return {memory.reserve(round_up(rows.size(), kLanes<T>) * stride), stride};
+    return {memory.reserve(round_up(rows.size(), kPairSpan) * stride), stride};
   }
 
   T trusted() const {
-    return trusted_squared_distance(phi_, down->centred.longest + across->centred.longest);
+    return trusted_squared_distance(phi_, down->packed.longest + across->packed.longest);
   }
 
-  // matrix = base(i, j) + factor * (the sum over the width of term).
-  template <class Term, class Base>
-  SK_INLINE void fill(const Packed<T>& first, const Packed<T>& second, Term term, T factor,
-                      Base base) {
-    const int64_t width = down->source.width, columns = across->size();
+  // matrix = base(i, j) + factor(i, j) * (the sum that `add` takes along the rows).
+  template <class Add, class Factor, class Base>
+  SK_INLINE void fill(const Packed<T>& first, const Packed<T>& second, int64_t width, Add add,
+                      Factor factor, Base base) {
+    const int64_t columns = across->size();
     const int64_t depth = divide_up(width, divide_up(width, kPanelDepth));
     for (int64_t k = 0; k < width; k += depth) {
       for (int64_t j = 0; j < columns; j += kPanel<T>) {
@@ -218,10 +157,10 @@ class Tile {
             j + kPanel<T> < columns ? second.panel(j + kPanel<T>, width) + k * kPanel<T> : nullptr;
         panel_product<T>(rows, columns - j, std::min(depth, width - k),
                          {first.rows.data + k, first.rows.stride, 1},
-                         {second.panel(j, width) + k * kPanel<T>, kPanel<T>}, {next, {}}, term,
+                         {second.panel(j, width) + k * kPanel<T>, kPanel<T>}, {next, {}}, add,
                          [=](int64_t i, int at, Vec<T> sum) SK_LAMBDA {
-                           store(out[i] + at,
-                                 (k ? load(out[i] + at) : base(i, j + at)) + factor * sum);
+                           store(out[i] + at, (k ? load(out[i] + at) : base(i, j + at)) +
+                                                  factor(i, j + at) * sum);
                          });
       }
     }
@@ -229,29 +168,40 @@ class Tile {
   }
 
   void product() {
-    const T *first = down->centred.lengths, *second = across->centred.lengths;
+    const Packed<T>&first = down->packed, &second = across->packed;
+    const int64_t width = Packed<T>::depth_of(down->source);
     const bool is_dot = phi_.kind == Kind::kDot;
-    fill(down->centred, across->centred, Multiply{}, is_dot ? 1 : -2,
-         [=](int64_t i, int64_t j)
-             SK_LAMBDA { return is_dot ? Vec<T>{} : first[i] + load(second + j); });
+    const T factor = is_dot ? 1 : -2;
+    const auto base = [is_dot, of_i = first.lengths, of_j = second.lengths](int64_t i, int64_t j)
+                          SK_LAMBDA { return is_dot ? Vec<T>{} : of_i[i] + load(of_j + j); };
+    if constexpr (sizeof(T) == 4) {
+      const auto scaled = [factor, of_i = first.scales, of_j = second.scales](int64_t i, int64_t j)
+                              SK_LAMBDA { return factor * of_i[i] * load(of_j + j); };
+      if (down->source.scales) return fill(first, second, width, MultiplyPairs{}, scaled, base);
+    }
+    fill(
+        first, second, width, Multiply{}, [=](int64_t, int64_t) SK_LAMBDA { return factor; }, base);
   }
 
   void direct_product() {
     pack_directly();
     fill(
-        direct_down_, direct_across_,
-        [](T a, Vec<T> b, int64_t, int) SK_LAMBDA { return (a - b) * (a - b); }, 1,
+        direct_down_, direct_across_, down->source.width,
+        [](Vec<T> sum, T a, Vec<T> b, int64_t, int) SK_LAMBDA { return sum + (a - b) * (a - b); },
+        [](int64_t, int64_t) SK_LAMBDA { return T(1); },
         [](int64_t, int64_t) SK_LAMBDA { return Vec<T>{}; });
   }
 
   // Centring rounds the rows, so exact differences need them as they came.
   void pack_directly() {
     if (std::exchange(is_packed_directly_, true)) return;
-    const int64_t first = Packed<T>::entries(down->source);
-    T* memory = direct_memory_.reserve(first + Packed<T>::entries(across->source));
-    direct_down_.fill(memory, down->source, nullptr, is_diagonal());
+    Rows<T> first = down->source, second = across->source;
+    first.scales = second.scales = nullptr;
+    T* memory = direct_memory_.reserve(Packed<T>::entries(first) + Packed<T>::entries(second));
+    direct_down_.fill(memory, first, nullptr, is_diagonal());
     direct_across_ = direct_down_;
-    if (!is_diagonal()) direct_across_.fill(memory + first, across->source, nullptr, true);
+    if (!is_diagonal())
+      direct_across_.fill(memory + Packed<T>::entries(first), second, nullptr, true);
   }
 
   // A NaN counts as close, since lengths can overflow where differences do not.
@@ -284,28 +234,24 @@ class Tile {
   // grad_i += (the sum over j of weight(i, j) * other_j) - sums_i * own_i
   void add_side(Rows<T> target, const Packed<T>& own, const Packed<T>& other, int64_t others,
                 Left<T> weights, const T* sums) const {
-    const int64_t width = target.width;
-    for (int64_t k = 0; target.grad && k < width; k += kPanel<T>) {
-      const Matrix<T> grad{target.grad + k, width}, anchors{own.rows.data + k, own.rows.stride};
-      const Matrix<const T> right{other.rows.data + k, other.rows.stride};
-      const int64_t left_over = width - k;
-      NextPanel<T> next;
-      if (left_over > kPanel<T>) next = {right.data + kPanel<T>, {grad.data + kPanel<T>, width}};
-      const auto finish = [=](int64_t i, int at, Vec<T> sum) SK_LAMBDA {
-        add_to_row(grad[i], at, left_over, sum - sums[i] * load(anchors[i] + at));
-      };
-      if (is_direct_) {
-        const auto term = [=](T weight, Vec<T> row, int64_t i, int at)
-                              SK_LAMBDA { return weight * (row - load(anchors[i] + at)); };
-        panel_product(target.count, left_over, others, weights, right, next, term, finish);
-      } else {
-        panel_product(target.count, left_over, others, weights, right, next, Multiply{}, finish);
-      }
-    }
+    if (!target.grad) return;
+    const Matrix<T> anchors = own.rows;
+    const auto add_with = [&](auto add_at) {
+      add_product<T>({target.grad, target.width}, target.count, others, weights,
+                     {other.rows.data, other.rows.stride}, add_at,
+                     [=](int64_t i, int64_t k, Vec<T> sum)
+                         SK_LAMBDA { return sum - sums[i] * load(anchors[i] + k); });
+    };
+    if (!is_direct_) return add_with([](int64_t) { return Multiply{}; });
+    add_with([=](int64_t k) {
+      return [=](Vec<T> sum, T weight, Vec<T> row, int64_t i, int at)
+                 SK_LAMBDA { return sum + weight * (row - load(anchors[i] + k + at)); };
+    });
   }
 
   Phi phi_;
   bool is_direct_, is_packed_directly_;
   Packed<T> direct_down_, direct_across_;
+  RoundedWeights rounded_;
   Buffer<T> matrix_memory_, spare_memory_, sums_memory_, direct_memory_;
 };

@@ -1,14 +1,5 @@
 // Cuts rows into blocks, and visits each pair of blocks once.
 
-// A tile of this many rows squared stays in a 512 KB L2 cache beside the rows that it reads.
-template <class T>
-constexpr int kBlockRows = sizeof(T) == 4 ? 192 : 128;
-constexpr int kMinBlockRows = 32;
-// A block's end may move by this share of its size, to meet the end of a class.
-constexpr int kShiftShare = 6;
-template <class T>
-constexpr int kMaxBlockRows = kBlockRows<T> + 2 * (kBlockRows<T> / kShiftShare);
-
 // The border between two classes that is nearest to `place`, if within `reach`, or else `place`.
 inline int64_t border_near(Classes classes, int64_t place, int64_t reach) {
   const int64_t* after = std::upper_bound(classes.offsets, classes.offsets + classes.count, place);
@@ -62,15 +53,15 @@ class Walk {
     centre_ = phi_.kind == Kind::kDot ? nullptr : rough_centre();
     team_for_entries(team_, starts_.back()).for_runs(blocks.size(), [&](Range run) {
       for (int64_t b = run.begin; b < run.end; ++b) {
-        blocks[b].centred.fill(memory + starts_[b], blocks[b].source, centre_,
-                               across.begin <= b && b < across.end);
+        blocks[b].packed.fill(memory + starts_[b], blocks[b].source, centre_,
+                              across.begin <= b && b < across.end);
       }
     });
   }
 
   bool has_moderate_phi() const {
     return std::all_of(blocks.begin(), blocks.end(), [&](const Block<T>& block) {
-      return is_moderate(phi_, block.centred.longest);
+      return is_moderate(phi_, block.packed.longest);
     });
   }
 

@@ -7,6 +7,7 @@ A gradient twin *adds* to each side's `grad`, so the terms of a loss share one b
 A `Batch` is a side: x has the rows i, and y the columns j. Two sides share classes by label, and
 either may lack a class or be empty. A side whose `grad` is None gets no gradient and costs none.
 Only where `x is y` does a row meet itself. Otherwise the two sides' `grad`s must not overlap.
+Where all sides have `scales`, a gradient may have twice the error of rounding it to bfloat16.
 
 Results stay accurate for rows that are close together but far from the mean. A row's distance to
 itself is exactly 0, and a distance of 0 has no gradient. Non-finite rows may give any values, but
@@ -129,6 +130,13 @@ class Gathered(NamedTuple):
     inverse_lengths: Tensor | None  # [n] if scaled to unit length; 0 for a zero row
     guard: Tensor | None  # a scalar: NaN if a row is not finite, else 1. None also means 1
     grad: Tensor | None  # [n, d] zeros, if asked for
+
+    def scales(self, source: Tensor) -> Tensor | None:
+        """`Batch.scales`, for a term whose gradient goes back to `source`."""
+        if source.dtype != torch.bfloat16 or not source.is_cpu:
+            return None
+        lengths = self.inverse_lengths
+        return self.rows.new_ones(len(self.rows)) if lengths is None else lengths
 
 
 class Table(NamedTuple):

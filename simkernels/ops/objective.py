@@ -165,7 +165,7 @@ class _Pass:
         sides, gathered, guard, is_parallel = [], [], None, False
         for z, sorting, is_wanted in zip(sets, self.sortings, self.wanted, strict=False):
             own = sorting.gather(z, self.unit_length, with_grad and (is_wanted or self.learns))
-            sides.append(Batch(own.rows, sorting.groups, own.grad))
+            sides.append(Batch(own.rows, sorting.groups, own.grad, scales=own.scales(z)))
             gathered.append(own)
             guard = own.guard if guard is None else guarded(guard, own.guard)
             is_parallel = is_parallel or (self.unit_length and are_parallel(own.rows))

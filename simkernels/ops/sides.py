@@ -25,7 +25,7 @@ class Sides(Batch):
     """
 
     def __init__(self, sets: Sequence[Batch], call: Call | None = None) -> None:
-        super().__init__(sets[0].rows, sets[0].groups, sets[0].grad)
+        super().__init__(sets[0].rows, sets[0].groups, sets[0].grad, scales=sets[0].scales)
         self.shard = shard = call.shard if call else None
         self.is_within = not call or call.pairing == "within"
         self.peers = sets[len(sets) // 2 :] if shard and shard.has_peers else []

@@ -56,13 +56,13 @@ class Server:
         return self.address + start
 
 
-def rows(z, grad=None):
-    return [z, *z.shape, grad]
+def rows(z, grad=None, scales=None):
+    return [z, *z.shape, grad, scales]
 
 
 def batch(side):
-    z, offsets, labels, grad = side
-    return [*rows(z, grad), offsets, len(labels), labels]
+    z, offsets, labels, grad, scales = side
+    return [*rows(z, grad, scales), offsets, len(labels), labels]
 
 
 def phi_of(phi):
@@ -113,7 +113,7 @@ class Bindings:
 
     def class_reduce(self, x, y, phi, reduction, memo, start, values, winners, *upstream):
         table = start, start + values.shape[1], values, winners
-        sides = *batch(x)[:4], y and batch(y)[:4], *batch(y or x)[4:6]
+        sides = *batch(x)[:5], y and batch(y)[:5], *batch(y or x)[5:7]
         kernel = "class_reduce_grad" if upstream else "class_reduce"
         self.call(kernel, *sides, *phi_of(phi), reduction, *memo, *table, *upstream)
 
@@ -124,7 +124,7 @@ class Bindings:
         if y:
             return self.call("cross_total", *batch(x), *batch(y), *phi_of(phi), *weights)
         kernel = "sum_total" if reduction == Reduction.SUM else "max_total"
-        return self.call(kernel, *batch(x)[:6], *phi_of(phi), *weights)
+        return self.call(kernel, *batch(x)[:7], *phi_of(phi), *weights)
 
     def contrast(self, x, columns, gain, mirrored, weights, terms):
         sides = [y and batch(y) for y in columns]

@@ -56,15 +56,22 @@ def inner_loops(code: list[tuple[int, str]]) -> list[list[str]]:
 
 
 @pytest.mark.parametrize(
-    ("name", "register", "accumulators"), [("target_avx512", "zmm", 24), ("target_avx2", "ymm", 12)]
+    ("name", "register", "accumulators", "product", "instruction"),
+    [
+        ("target_avx512", "zmm", 24, "8Multiply", "vfmadd"),
+        ("target_avx512", "zmm", 24, "13MultiplyPairs", "vdpbf16"),
+        ("target_avx2", "ymm", 12, "8Multiply", "vfmadd"),
+    ],
 )
-def test_the_register_tile_multiplies_whole_vectors_and_spills_none(name, register, accumulators):
+def test_the_register_tile_multiplies_whole_vectors_and_spills_none(
+    name, register, accumulators, product, instruction
+):
     # strips<kPanelVectors, T, Multiply, ...> is the full tile of an ordinary product.
-    wanted = re.compile(rf"6stripsILi{accumulators // 6}E[fd]NS\w_8Multiply(?!.*\.cold)")
+    wanted = re.compile(rf"6stripsILi{accumulators // 6}E[fd]NS\w_{product}(?!.*\.cold)")
     products = {symbol: code for symbol, code in functions(name).items() if wanted.search(symbol)}
     assert products
     for symbol, code in products.items():
-        fma = re.compile(rf"vfmadd\w+ .*%({register}\d+)$")
+        fma = re.compile(rf"{instruction}\w+ .*%({register}\d+)$")
         tiles = [
             loop
             for loop in inner_loops(code)

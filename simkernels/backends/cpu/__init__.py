@@ -11,9 +11,11 @@ from torch import Tensor
 
 from simkernels.backends import closed_forms, cpu
 from simkernels.backends.contract import Factoring, Gathered, PairWeights, Reduction, Table
+from simkernels.backends.cpu.bfloat16 import suit_bfloat16
 from simkernels.backends.panels import total_by_panels
 from simkernels.backends.reference import whole_loss as whole_loss
-from simkernels.batch import IGNORED_LABEL, Array, Batch, Groups, Integers, Scalar
+from simkernels.batch import Array, Batch, Integers, Scalar
+from simkernels.batch import group as group
 from simkernels.similarity import Kind, Phi
 
 try:
@@ -45,6 +47,10 @@ def use_instruction_set(name: str) -> Iterator[None]:
         _kernels.select_instruction_set(before)
 
 
+def multiplies_bfloat16() -> bool:
+    return _kernels.bfloat16_products() == "native"
+
+
 def takes(tensor: Tensor) -> bool:
     return tensor.is_cpu
 
@@ -52,11 +58,6 @@ def takes(tensor: Tensor) -> bool:
 def light(tensor: Tensor) -> Array:
     """Between two kernels, a NumPy call on a small array takes a third of the time of torch's."""
     return tensor.numpy()
-
-
-def group(ids: Integers) -> tuple[Integers, Groups]:
-    order, labels, counts, offsets = _kernels.group(ids, IGNORED_LABEL)
-    return order, Groups(labels, counts, offsets)
 
 
 def gather(
@@ -104,12 +105,14 @@ def pairwise_grad(
     return grads
 
 
-def _side(batch: Batch) -> tuple[Tensor, Integers, Integers, Tensor | None]:
-    return batch.rows, batch.groups.offsets, batch.groups.labels, batch.grad
+def _sides(x: Batch, *columns: Batch, has_products: bool = True) -> list[object]:
+    """As the bindings take them. Among the columns, None stands for x."""
+    scaled = has_products and suit_bfloat16(x, columns) and multiplies_bfloat16()
 
+    def side(y: Batch) -> object:
+        return y.rows, y.groups.offsets, y.groups.labels, y.grad, y.scales if scaled else None
 
-def _sides(x: Batch, y: Batch) -> tuple[object, object]:
-    return _side(x), None if x is y else _side(y)
+    return [side(x), *(None if y is x else side(y) for y in columns)]
 
 
 def _memo(
@@ -177,7 +180,8 @@ def weighted_total(
     # Between two sides, the C++ has one closed sum: the squared distances within classes.
     if x is not y and phi.has_closed_sums and (phi.kind == Kind.DOT or np.any(weights.row)):
         return closed_forms.weighted_sum(x, y, phi, weights)
-    total: float = _KERNELS[x.rows.dtype].weighted_total(*_sides(x, y), phi, reduction, *weights)
+    sides = _sides(x, y, has_products=reduction == Reduction.MAX or not phi.has_closed_sums)
+    total: float = _KERNELS[x.rows.dtype].weighted_total(*sides, phi, reduction, *weights)
     return total
 
 
@@ -185,8 +189,8 @@ def contrast(
     x: Batch, columns: Sequence[Batch], gain: float, weights: Tensor | None, mirrored: bool = False
 ) -> Tensor:
     terms = x.rows.new_empty(x.rows.shape[0] + (columns[0].rows.shape[0] if mirrored else 0))
-    sides = [None if y is x else _side(y) for y in columns]
-    _KERNELS[terms.dtype].contrast(_side(x), sides, gain, mirrored, weights, terms)
+    rows, *sides = _sides(x, *columns)
+    _KERNELS[terms.dtype].contrast(rows, sides, gain, mirrored, weights, terms)
     return terms
 
 
