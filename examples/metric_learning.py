@@ -26,7 +26,6 @@ model = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 32)).to(devi
 loss_fn = losses.MultipleLosses(
     {"cover": sk.FacilityLocationLoss(), "triplet": losses.TripletMarginLoss()},
     miners={"triplet": miners.BatchHardMiner()},
-    weights={"cover": 1.0, "triplet": 0.1},
 )
 trainer = trainers.MetricLossOnly(
     models={"trunk": model},
