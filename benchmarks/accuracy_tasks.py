@@ -1,11 +1,13 @@
-"""Long-tailed classification tasks for `accuracy.py`.
+"""The tasks of `accuracy.py`: their data, encoders and training runs.
 
-Class sizes fall geometrically from `head` to `tail` training rows. The seed decides which classes
-are rare and which rows are kept, so every loss sees the same data on a given seed.
+The seed decides which rows are kept, so every loss sees the same data on a given seed.
 """
 
 import gzip
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache, partial
+from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,54 +15,61 @@ import numpy as np
 import torch
 from scipy.io import loadmat
 from sklearn.datasets import load_digits
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import avg_pool2d
 
+from benchmarks.accuracy_scores import Rows, by_centroid, by_neighbours
 
-class Rows(NamedTuple):
-    x: Tensor  # [N, features]
-    y: Tensor  # [N], from 0 to K - 1
+ADAMW, SGD = "AdamW", "SGD"
+SGD_RATE = 0.05
+
+
+class Regime(NamedTuple):
+    optimizer: str
+    rate: float
+    batch: int
+    steps: int
 
 
 @dataclass(frozen=True)
 class Task:
     name: str
-    head: int  # training rows of the largest class
-    tail: int  # and of the smallest
-    width: int  # of the embedding
-    batch: int  # samples a step; the loss sees two views of each
-    steps: int
-    chosen_on: bool  # whether the losses' defaults were chosen on this task
-    mat_file: str | None = None
+    split: Callable[[int], tuple[Rows, Rows]]  # a seed's training and test rows
+    encoder: Callable[[int], nn.Module]  # for so many features
+    regimes: tuple[Regime, ...]
+    two_views: bool = True
+    classify: Callable[[Rows, Tensor], Tensor] = by_centroid
 
 
-TASKS = (
-    Task("Fashion-MNIST", 2000, 20, width=64, batch=128, steps=600, chosen_on=True),
-    Task("digits", 120, 3, width=16, batch=32, steps=400, chosen_on=True),
-    Task("100Leaves", 10, 1, width=128, batch=96, steps=200, chosen_on=True, mat_file="100Leaves"),
-    Task("Scene-15", 160, 8, width=32, batch=64, steps=400, chosen_on=False, mat_file="Scene_15"),
-    Task(
-        "LandUse-21", 70, 7, width=256, batch=256, steps=200, chosen_on=False, mat_file="LandUse_21"
-    ),
-)
+def mlp(features: int, *, widths: tuple[int, ...], dropout: float = 0.0) -> nn.Module:
+    layers: list[nn.Module] = []
+    for inputs, outputs in pairwise((features, *widths[:-1])):
+        layers += [nn.Linear(inputs, outputs), nn.BatchNorm1d(outputs), nn.ReLU()]
+        layers += [nn.Dropout(dropout)] if dropout else []
+    return nn.Sequential(*layers, nn.Linear(*widths[-2:]))
 
 
-def read_fashion(folder: Path, part: str) -> Rows:
-    """Read the `train` or `t10k` files, pooled to 14 x 14."""
+def cnn(pixels: int) -> nn.Module:
+    side = round(pixels**0.5)
+    layers: list[nn.Module] = [nn.Unflatten(1, (1, side, side))]
+    for inputs, outputs in pairwise((1, 16, 32)):
+        layers += [nn.Conv2d(inputs, outputs, 3, 2, 1), nn.BatchNorm2d(outputs), nn.ReLU()]
+    return nn.Sequential(*layers, nn.Flatten(), mlp(32 * (side // 4) ** 2, widths=(128, 64)))
+
+
+@cache
+def read_fashion(folder: Path, part: str, pooling: int) -> Rows:
+    """Read the `train` or `t10k` files."""
 
     def read(name: str, header: int) -> Tensor:
         raw = gzip.decompress((folder / f"{part}-{name}-ubyte.gz").read_bytes())
         return torch.tensor(np.frombuffer(raw, np.uint8, offset=header))
 
     images = read("images-idx3", 16).view(-1, 1, 28, 28) / 255
-    return Rows(avg_pool2d(images, 2).flatten(1), read("labels-idx1", 8).long())
+    return Rows(avg_pool2d(images, pooling).flatten(1), read("labels-idx1", 8).long())
 
 
-def read_digits() -> Rows:
-    x, y = load_digits(return_X_y=True)
-    return Rows(torch.tensor(x / 16).float(), torch.tensor(y))
-
-
+@cache
 def read_mat(path: Path) -> Rows:
     """Read a multi-view file, with its views side by side."""
     with path.open("rb") as file:
@@ -72,31 +81,91 @@ def read_mat(path: Path) -> Rows:
     return Rows(torch.tensor(np.hstack(views)).float(), torch.tensor(labels.ravel()).long() - 1)
 
 
-def load(task: Task, mat_dir: Path, fashion_dir: Path) -> tuple[Rows, Rows | None]:
-    """The rows to cut from, and the test set where the data comes with one."""
-    if task.mat_file is not None:
-        return read_mat(mat_dir / f"{task.mat_file}.mat"), None
-    if task.name == "digits":
-        return read_digits(), None
-    return read_fashion(fashion_dir, "train"), read_fashion(fashion_dir, "t10k")
-
-
-def long_tailed(task: Task, pool: Rows, test: Rows | None, seed: int) -> tuple[Rows, Rows]:
-    """Cut training rows from `pool`. With no `test`, test on each class's rows past `head`."""
+def cut(pool: Rows, head: int, tail: int, seed: int) -> tuple[Rows, Rows]:
+    """Classes whose sizes fall geometrically from `head` to `tail`, and their rows past `head`."""
     generator = torch.Generator().manual_seed(seed)
     classes = int(pool.y.max()) + 1
-    sizes = np.geomspace(task.head, task.tail, classes).round().astype(int)
+    sizes = np.geomspace(head, tail, classes).round().astype(int)
     kept, spare = [], []
     for label, size in zip(torch.randperm(classes, generator=generator), sizes, strict=True):
         rows = (pool.y == label).nonzero().ravel()
         rows = rows[torch.randperm(len(rows), generator=generator)]
         kept.append(rows[:size])
-        spare.append(rows[task.head :])
-    train = Rows(*(column[torch.cat(kept)] for column in pool))
-    if test is None:
-        test = Rows(*(column[torch.cat(spare)] for column in pool))
-    if task.mat_file is not None:  # unlike pixels, these features differ widely in scale
-        mean, std = train.x.mean(0), train.x.std(0)
-        std = torch.where(std > 0, std, 1)
-        train, test = (Rows((rows.x - mean) / std, rows.y) for rows in (train, test))
-    return train, test
+        spare.append(rows[head:])
+    return pool.take(torch.cat(kept)), pool.take(torch.cat(spare))
+
+
+def split_fashion(folder: Path, pooling: int, head: int, tail: int, seed: int) -> tuple[Rows, Rows]:
+    pool, test = (read_fashion(folder, part, pooling) for part in ("train", "t10k"))
+    return cut(pool, head, tail, seed)[0], test
+
+
+def split_digits(head: int, tail: int, seed: int) -> tuple[Rows, Rows]:
+    x, y = load_digits(return_X_y=True)
+    return cut(Rows(torch.tensor(x / 16).float(), torch.tensor(y)), head, tail, seed)
+
+
+def split_mat(path: Path, head: int, tail: int, seed: int) -> tuple[Rows, Rows]:
+    train, test = cut(read_mat(path), head, tail, seed)
+    # Unlike pixels, these features differ widely in scale.
+    mean, std = train.x.mean(0), train.x.std(0)
+    std = torch.where(std > 0, std, 1)
+    return Rows((train.x - mean) / std, train.y), Rows((test.x - mean) / std, test.y)
+
+
+def split_sentences(path: Path, seed: int) -> tuple[Rows, Rows]:
+    """The classes of 10 rows or more, with about a quarter of the sources held out."""
+    with np.load(path) as file:
+        x, names, sources = file["embeddings"], file["section"], file["source"]
+    _, classes, counts = np.unique(names, return_inverse=True, return_counts=True)
+    kept = counts[classes] >= 10
+    y = np.unique(classes[kept], return_inverse=True)[1]
+    rows = Rows(torch.tensor(x[kept]).float(), torch.tensor(y))
+    held = torch.tensor(np.random.default_rng(seed).random(sources.max() + 1)[sources[kept]] < 0.25)
+    return rows.take(~held), rows.take(held)
+
+
+def both_optimizers(batch: int, steps: int) -> tuple[Regime, ...]:
+    return Regime(ADAMW, 3e-3, batch, steps), Regime(SGD, SGD_RATE, batch, steps)
+
+
+def with_mlp(
+    name: str, split: Callable[[int], tuple[Rows, Rows]], width: int, batch: int, steps: int
+) -> Task:
+    return Task(name, split, partial(mlp, widths=(128, 128, width)), both_optimizers(batch, steps))
+
+
+def suites(data: Path, fashion: Path) -> dict[str, list[Task]]:
+    """The losses' defaults were chosen on the first two suites, with other seeds."""
+
+    def mat(name: str, head: int, tail: int) -> Callable[[int], tuple[Rows, Rows]]:
+        return partial(split_mat, data / f"{name}.mat", head, tail)
+
+    sentences = Task(
+        "Debian sections",
+        partial(split_sentences, data / "debian_sections.npz"),
+        partial(mlp, widths=(256, 128), dropout=0.2),
+        (
+            Regime(ADAMW, 1e-3, 64, 1200),
+            Regime(ADAMW, 1e-3, 512, 300),
+            Regime(SGD, SGD_RATE, 128, 600),
+        ),
+        two_views=False,
+        classify=by_neighbours,
+    )
+    long_tails = [
+        with_mlp("Fashion-MNIST", partial(split_fashion, fashion, 2, 2000, 20), 64, 128, 600),
+        with_mlp("digits", partial(split_digits, 120, 3), 16, 32, 400),
+        with_mlp("100Leaves", mat("100Leaves", 10, 1), 128, 96, 200),
+        with_mlp("Scene-15", mat("Scene_15", 160, 8), 32, 64, 400),
+        with_mlp("LandUse-21", mat("LandUse_21", 70, 7), 256, 256, 200),
+    ]
+    balanced = with_mlp("CCV", mat("CCV", 80, 80), 64, 128, 400)
+    pixels = partial(split_fashion, fashion, 1, 1000, 1000)
+    images = Task("CNN", pixels, cnn, both_optimizers(128, 600), two_views=False)
+    return {
+        "sentences": [sentences],
+        "long-tails": long_tails,
+        "balanced": [balanced],
+        "cnn": [images],
+    }
