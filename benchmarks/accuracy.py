@@ -65,7 +65,6 @@ LOSSES: dict[str, MakeLoss] = {
     "`GraphCutLoss()`": lambda *_: sk.GraphCutLoss(),
     "`FacilityLocationLoss()`": lambda *_: sk.FacilityLocationLoss(),
     "`LogDetLoss()`": lambda *_: sk.LogDetLoss(),
-    "`GraphCutLoss(balance=1)`": lambda *_: sk.GraphCutLoss(balance=1),
 }
 
 
