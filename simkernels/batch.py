@@ -7,8 +7,7 @@ backend plan its launches from the class sizes without waiting for the GPU again
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from types import ModuleType
-from typing import Any, TypeAlias, TypeVar, cast, overload
+from typing import Any, TypeAlias, TypeVar, cast
 
 import numpy as np
 import torch
@@ -18,8 +17,6 @@ from torch import Tensor
 Labels: TypeAlias = Tensor | NDArray[Any] | Sequence[int] | Sequence[float] | Sequence[str]
 Integers: TypeAlias = NDArray[np.int64]
 Floats: TypeAlias = NDArray[np.float64]
-#: A few numbers for each row or class, in whichever form is cheaper: see `Backend.light`.
-Array: TypeAlias = Tensor | NDArray[Any]
 #: A float where the value is on the host already, since adding up tensors costs microseconds.
 Scalar: TypeAlias = Tensor | float
 
@@ -105,16 +102,10 @@ class Batch:
         return Batch(self.rows, whole, self.grad, self.kept)
 
 
-@overload
-def upload(array: NDArray[Any], like: Tensor) -> Tensor: ...
-@overload
-def upload(array: NDArray[Any], like: Array) -> Any: ...
-def upload(array: NDArray[Any], like: Array) -> Any:
+def upload(array: NDArray[Any], like: Tensor) -> Tensor:
     """`array` on the device of `like`, floats in its working dtype, with no wait for the device."""
     if array.dtype == np.float64 and like.dtype.itemsize != 8:
         array = array.astype(np.float32)
-    if isinstance(like, np.ndarray):
-        return array
     tensor = torch.from_numpy(array)
     if like.is_cpu:
         return tensor
@@ -139,16 +130,8 @@ def refuse_capture(tensor: Tensor) -> None:
         )
 
 
-def namespace(values: Array) -> ModuleType:
-    return np if isinstance(values, np.ndarray) else torch
-
-
-def summed(values: Array) -> Scalar:
-    return (
-        float(np.add.reduce(values, None, np.float64))
-        if isinstance(values, np.ndarray)
-        else values.sum()
-    )
+def summed(values: Tensor) -> Scalar:
+    return sum(values.tolist()) if values.is_cpu else values.sum()
 
 
 def row_labels(shape: Sequence[int], labels: Labels | None) -> Integers:

@@ -9,9 +9,9 @@ from torch import Tensor
 from simkernels import checks
 from simkernels.batch import Batch, Labels, Scalar
 from simkernels.functions.base import SetFunction, check_set_function
-from simkernels.ops.call import Call
+from simkernels.objectives.base import Objective
+from simkernels.objectives.call import Call
 from simkernels.ops.entry import on_batch
-from simkernels.ops.objective import Objective
 from simkernels.ops.too_large import matrix_by_class
 
 

@@ -7,17 +7,20 @@ Below, c is temperature / 0.07 and n_i is the size of row i's class.
 
 from abc import abstractmethod
 from functools import partial
-from typing import Any, ClassVar, Literal, TypeAlias
+from typing import ClassVar, Literal, TypeAlias
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from simkernels import checks, functions
 from simkernels.backends import backend_for
+from simkernels.backends.closed_forms import row_dots
 from simkernels.backends.contract import Reduction
-from simkernels.batch import Array, Batch, Floats, Scalar, namespace, summed, upload
+from simkernels.batch import Batch, Floats, Scalar, upload
 from simkernels.losses.base import Loss
-from simkernels.ops.reductions import farthest_pair, row_total
+from simkernels.ops.entry import through_autograd
+from simkernels.ops.reductions import farthest_pair
 from simkernels.ops.retry import NeedsFloat64, known_to_fail
 from simkernels.similarity import Dot, Kind, Phi
 
@@ -55,37 +58,44 @@ class _PairLoss(Loss):
         return self.metric == "cosSim"
 
     @abstractmethod
-    def summarise(self, values: Any, sizes: Floats, shift: float) -> tuple[Scalar, Array]:
-        """The loss and its slopes, from the `reduction` of s - shift and each row's class size.
+    def summarise(self, values: Tensor, sizes: Floats, shift: float) -> tuple[Tensor, Tensor]:
+        """The loss and its slopes, from the `row_reduce` of s - shift and each row's class size."""
 
-        `values` is an `Array`, so this uses only what NumPy and torch have in common.
-        """
+    def _total(self, batch: Batch, phi: Phi, shift: float = 0.0) -> Scalar:
+        """A term. Autograd would take a tenth longer for these slopes, on a thousand rows."""
+        sizes = batch.groups.counts.repeat(batch.groups.counts).astype(np.float64)
+        if phi.kind == Kind.DOT and self.reduction == Reduction.SUM:
+
+            def closed_form(batch: Batch) -> Tensor:
+                values = row_dots(batch.rows, batch.groups)
+                total, slopes = self.summarise(values.detach(), sizes, shift)
+                return total + ((values - values.detach()) * slopes).sum()
+
+            return through_autograd(batch, closed_form)
+        backend = backend_for(batch.rows)
+        values = backend.row_reduce(batch, phi, self.reduction)
+        total, slopes = self.summarise(values, sizes, shift)
+        if batch.grad is not None:
+            backend.row_reduce_grad(batch, phi, self.reduction, values, slopes)
+        return total
 
     def evaluate(self, batch: Batch) -> Scalar:
-        counts, width = batch.groups.counts, batch.rows.shape[1]
-        sizes = counts.repeat(counts).astype(np.float64)
-
-        def total(phi: Phi, shift: float = 0.0) -> Scalar:
-            summarise = partial(self.summarise, sizes=sizes, shift=shift)
-            return row_total(batch, phi, self.reduction, summarise)
-
+        rows, total = batch.rows, partial(self._total, batch)
         if self.metric != "euclidean":
-            return total(Phi(Kind.DOT) if self.unit_length else Phi(Kind.RBF, decay=1 / width))
-        largest, *ends = farthest_pair(batch)
-        if batch.rows.dtype != torch.float64 and (largest < 1e-12 or largest > 1e15):
+            return total(Phi(Kind.DOT) if self.unit_length else Phi(Kind.RBF, 1, 1 / rows.shape[1]))
+        largest, first, second = farthest_pair(batch)
+        if rows.dtype != torch.float64 and (largest < 1e-12 or largest > 1e15):
             raise NeedsFloat64  # its square is near the end of float32's range
         if not largest > 0:
             return total(Phi(Kind.SQUARED_DISTANCE), 1.0)  # all rows are equal
         value = total(Phi(Kind.DISTANCE, -1 / largest), 1.0)
         if batch.grad is not None:
             # Scaling all rows leaves the loss as it is, which fixes its slope in `largest`.
-            light, (first, second) = backend_for(batch.rows).light, ends
-            growth = light((batch.rows - batch.rows[0]).mul_(batch.grad).sum())
-            rows, grad = light(batch.rows), light(batch.grad)
-            with np.errstate(all="ignore"):
-                step = (rows[second] - rows[first]) / largest * (growth / largest)
-                grad[first] += step
-                grad[second] -= step
+            from_first = rows - rows[first]
+            direction = from_first[second] / largest
+            step = direction * (from_first.mul_(batch.grad).sum() / largest)
+            batch.grad[first].add_(step)
+            batch.grad[second].sub_(step)
         return value
 
 
@@ -104,15 +114,14 @@ class FacilityLocation(_PairLoss):
     ) -> None:
         super().__init__(metric, lamda, temperature)
 
-    def summarise(self, values: Any, sizes: Floats, shift: float) -> tuple[Scalar, Array]:
-        weight = self.temperature / _BASE_TEMPERATURE * self.lamda
-        xp, share = namespace(values), weight / len(sizes)
+    def summarise(self, values: Tensor, sizes: Floats, shift: float) -> tuple[Tensor, Tensor]:
+        share = self.temperature / _BASE_TEMPERATURE * self.lamda / len(sizes)
         # Every similarity is at most 1, so this is at most e times the number of rows.
-        others = xp.exp(values[1] + shift)
+        others = values[1].add(shift).exp_()
         sums = others + upload(sizes, values)
-        slopes = xp.zeros_like(values)
-        slopes[1] = others / sums * share
-        return summed(xp.log(sums)) * share, slopes
+        slopes = torch.zeros_like(values)
+        slopes[1].addcdiv_(others, sums, value=share)
+        return sums.log_().sum().mul_(share), slopes
 
 
 class GraphCut(_PairLoss):
@@ -137,28 +146,26 @@ class GraphCut(_PairLoss):
         super().__init__(metric, lamda, temperature)
         self.is_cf = is_cf
 
-    def summarise(self, values: Any, sizes: Floats, shift: float) -> tuple[Scalar, Array]:
-        xp, c = namespace(values), self.temperature / _BASE_TEMPERATURE
-        terms = np.array([sizes - 1, len(sizes) - sizes])
+    def summarise(self, values: Tensor, sizes: Floats, shift: float) -> tuple[Tensor, Tensor]:
+        c, terms = self.temperature / _BASE_TEMPERATURE, np.array([sizes - 1, len(sizes) - sizes])
         shifts = upload(shift * terms, values)
         sums = values + shifts  # P and Q
         if self.is_cf:
             weights = (sizes > 1) / (sizes - 1).clip(1) / max((sizes > 1).sum(), 1)
             slopes = upload(c * self.lamda * np.array([0 * weights, weights]), values)
-            return summed(sums[1] * slopes[1]), slopes
+            return sums[1].dot(slopes[1]), slopes
         # Between far classes an RBF sum underflows, and its row would be left out.
-        may_underflow = self.metric == "rbf" and sums.dtype != xp.float64
+        may_underflow = self.metric == "rbf" and sums.dtype != torch.float64
         if may_underflow and known_to_fail(sums < upload(1e-25 * terms, sums)):
             raise NeedsFloat64
         # The farthest pair's similarity is 0, and must not pass for positive through rounding.
-        is_nonzero = abs(sums) > 16 * xp.finfo(sums.dtype).eps * shifts
-        ratios = self.lamda * sums[0] / sums[1]
-        is_defined = is_nonzero[0] & is_nonzero[1] & (ratios > 0)
-        count = is_defined.sum(dtype=sums.dtype)
-        weight = -c / (count + (count == 0))
-        slopes = xp.where(is_defined, weight / sums, 0)
-        slopes[1] *= -1
-        return summed(weight * xp.log(xp.where(is_defined, ratios, 1))), slopes
+        is_zero = sums.abs() <= shifts.mul_(16 * torch.finfo(sums.dtype).eps)
+        ratios = torch.div(*sums.unbind()).mul_(self.lamda)
+        is_undefined = is_zero.any(0).logical_or_(ratios <= 0)
+        scale = (len(sizes) - is_undefined.sum(dtype=sums.dtype)).clamp_min_(1).div_(-c)
+        slopes = sums.mul_(scale).reciprocal_().masked_fill_(is_undefined, 0)
+        slopes[1].neg_()
+        return ratios.masked_fill_(is_undefined, 1).log_().sum().div_(scale), slopes
 
 
 class LogDet(Loss):

@@ -19,7 +19,7 @@ import torch
 
 import simkernels as sk
 from simkernels.backends import failures
-from simkernels.ops import first_call
+from simkernels.verify import first_call
 
 pytest.register_assert_rewrite("accuracy")
 

@@ -211,11 +211,6 @@ def gather(case: Case) -> None:
         case.check_gradient(grad, want_grad, terms.norm().item())
 
 
-def transposed(case: Case) -> None:
-    table = case.randn(case.size(), case.size())
-    assert torch.equal(case.run(cpu.transposed, table), table.T)
-
-
 def pairwise(case: Case) -> None:
     x, y = case.rows(case.size()), case.choice([None, case.rows(case.size())])
     values = case.run(cpu.pairwise, x, y, case.phi)
@@ -399,7 +394,6 @@ def in_bfloat16(check):
 CHECKS = [
     group,
     gather,
-    transposed,
     pairwise,
     row_reduce,
     class_reduce,

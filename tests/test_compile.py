@@ -13,7 +13,7 @@ from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import simkernels as sk
-from simkernels.ops.compiled import scalar_op
+from simkernels.objectives.compiled import scalar_op
 from simkernels.similarity import Kind, Phi
 
 GRAPH_CUT = DEFAULT_LOSSES[0]
@@ -321,7 +321,7 @@ def test_cholesky_logdet_runs_outside_the_graph():
 
 
 def test_fullgraph_says_which_calls_it_can_take():
-    with pytest.raises(RuntimeError, match="Only its scalar losses and measures"):
+    with pytest.raises(RuntimeError, match="Only its losses and scalar measures"):
         compiled(sk.ops.pairwise_distances)(randn(4, 3))
 
 

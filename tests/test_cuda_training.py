@@ -16,7 +16,7 @@ from calls import DEFAULT_LOSSES, each
 from torch.utils.checkpoint import checkpoint
 
 import simkernels as sk
-from simkernels.ops import first_call
+from simkernels.verify import first_call
 
 pytestmark = [
     pytest.mark.usefixtures("default_choice"),

@@ -84,7 +84,8 @@ def test_a_parameter_must_be_a_finite_number_in_its_range(parameter):
     for value in (*out_of_range, float("nan"), float("inf")):
         with refused(name, str(value)):
             make(value)
-    for value in (torch.tensor(0.5), torch.nn.Parameter(torch.tensor(0.5)), "0.5", None):
+    tensor = torch.ones(2) if parameter.startswith("tau-") else torch.tensor(0.5)  # may be learned
+    for value in (tensor, torch.nn.Parameter(tensor), "0.5", None):
         with refused(name):
             make(value)
 

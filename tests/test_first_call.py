@@ -21,7 +21,7 @@ from torch.utils.checkpoint import checkpoint
 
 import simkernels as sk
 from simkernels import backends
-from simkernels.ops import first_call, samples
+from simkernels.verify import first_call, samples
 
 pytestmark = pytest.mark.filterwarnings("error:simkernels is running")
 

@@ -11,7 +11,7 @@ from test_footprint import LargestTensor
 
 import simkernels as sk
 from simkernels.backends import panels
-from simkernels.ops import class_pairs, unions
+from simkernels.functions.pairs import class_pairs, unions
 
 FUNCTIONS = [*calls.RBF_FUNCTIONS, sk.LogDet(DOT, 0.5), SOFT_COVER, FLVMI, COVARIANCE, SATURATED]
 each_function = pytest.mark.parametrize("f", FUNCTIONS, ids=name_of)

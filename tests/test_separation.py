@@ -13,7 +13,7 @@ from batches import draw, randn, shuffled_labels
 from calls import each
 
 import simkernels as sk
-from simkernels.ops import class_pairs, unions
+from simkernels.functions.pairs import class_pairs, unions
 
 MEASURES = [calls.mutual_information, calls.per_pair, calls.total_correlation]
 each_dtype = pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)

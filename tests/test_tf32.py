@@ -93,7 +93,7 @@ LOGDETS = {
 
 @pytest.mark.parametrize("case", LOGDETS)
 def test_logdet_keeps_full_precision(backend, monkeypatch, case):
-    monkeypatch.setattr("simkernels.ops.unions.FEW_ENTRIES", 0)
+    monkeypatch.setattr("simkernels.functions.pairs.unions.FEW_ENTRIES", 0)
     call, sizes, width = LOGDETS[case]
     z, labels = draw(call, sizes, width, device=backend.device)
     with TruncatedProducts() if z.is_cpu else contextlib.nullcontext():

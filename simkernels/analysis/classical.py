@@ -17,12 +17,12 @@ from simkernels.backends.closed_forms import moments
 from simkernels.backends.contract import Reduction
 from simkernels.batch import Batch, Integers, Labels, upload
 from simkernels.functions import CovarianceLogDet
-from simkernels.ops.blocks import reduce_blocks
-from simkernels.ops.class_pairs import PairFunction, pair_matrix, pair_sum
+from simkernels.functions.pairs.class_pairs import PairFunction, pair_matrix, pair_sum
+from simkernels.functions.pairs.unions import column_products, union_namer
 from simkernels.ops.dense import pairwise
 from simkernels.ops.entry import on_batch
 from simkernels.ops.logdet import Namer, min_pivot, singular
-from simkernels.ops.unions import column_products, union_namer
+from simkernels.ops.reductions import reduce_blocks
 from simkernels.similarity import Kind, Phi, Similarity, check_similarity
 
 Embeddings: TypeAlias = Tensor | NDArray[Any]

@@ -17,13 +17,13 @@ except the blocks that it factors, and a `Batch.kept` of a few times the size of
 
 from collections.abc import Callable, Sequence
 from enum import IntEnum
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from simkernels.batch import Batch, Floats, Groups, Integers, Scalar
+from simkernels.batch import Batch, Floats, Integers, Scalar
 from simkernels.similarity import Phi
 
 
@@ -150,12 +150,6 @@ class Backend(Protocol):
     def takes(self, tensor: Tensor) -> bool:
         """Whether it can run on this tensor's device."""
 
-    def light(self, tensor: Tensor) -> Any:
-        """The same memory, as the `Array` on which small sums and products cost least."""
-
-    def group(self, ids: Integers) -> tuple[Integers, Groups]:
-        """What `batch.group` gives."""
-
     def gather(
         self, z: Tensor, order: Integers | None, unit_length: bool, with_grad: bool = False
     ) -> Gathered:
@@ -168,9 +162,6 @@ class Backend(Protocol):
         self, grad: Tensor, scale: Tensor, gathered: Gathered, order: Integers | None, size: int
     ) -> Tensor:
         """The gradient twin of `gather` for the upstream `scale * grad`: a new [size, d]."""
-
-    def transposed(self, table: Tensor) -> Tensor:
-        """table.T, contiguous."""
 
     def whole_loss(self, z: Tensor, recipe: Recipe) -> WholeLoss | None:
         """A way to take this loss of these rows with no wait for the device, if it has one."""

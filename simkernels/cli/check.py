@@ -18,8 +18,8 @@ from simkernels.backends import backend_for, name_of, use_backend
 from simkernels.backends.failures import describe_device
 from simkernels.cli.info import environment
 from simkernels.cli.output import plain_console, say
-from simkernels.ops import samples
-from simkernels.ops.comparison import Parts, converted, expect, outcome
+from simkernels.verify import samples
+from simkernels.verify.comparison import Parts, converted, expect, outcome
 
 if TYPE_CHECKING:
     from simkernels.cli.check_cases import Call, Case

@@ -6,10 +6,10 @@ from torch import Tensor
 
 from simkernels.batch import Batch, Scalar
 from simkernels.functions.base import SetFunction
-from simkernels.ops.class_pairs import PairFunction, pair_matrix, pair_sum
+from simkernels.functions.pairs.class_pairs import PairFunction, pair_matrix, pair_sum
+from simkernels.functions.pairs.unions import union_total, unions_of_rows
 from simkernels.ops.entry import through_autograd
 from simkernels.ops.logdet import Namer
-from simkernels.ops.unions import union_total, unions_of_rows
 
 
 class UnionFunction(SetFunction):

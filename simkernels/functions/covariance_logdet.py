@@ -10,10 +10,10 @@ from simkernels import checks
 from simkernels.backends import closed_forms
 from simkernels.batch import Batch, Integers, Scalar, upload
 from simkernels.functions.by_unions import UnionFunction
-from simkernels.ops.class_pairs import PairFunction
+from simkernels.functions.pairs.class_pairs import PairFunction
+from simkernels.functions.pairs.unions import column_products, union_namer, unions_are_tall
 from simkernels.ops.logdet import Namer, class_logdets, logdet_total, singular, stack_logdets
 from simkernels.ops.retry import NeedsFloat64
-from simkernels.ops.unions import column_products, union_namer, unions_are_tall
 from simkernels.similarity import Dot
 
 

@@ -8,13 +8,12 @@ import torch
 from torch import Tensor
 
 from simkernels import checks
-from simkernels.backends import backend_for
 from simkernels.backends.contract import PairWeights, Reduction
 from simkernels.backends.panels import Weigh
 from simkernels.batch import Batch, Scalar, upload
 from simkernels.functions.base import SetFunction
 from simkernels.ops.matches import Matches, best_matches
-from simkernels.ops.reductions import sum_over_panels, summed_minima, table_total
+from simkernels.ops.reductions import reduce_blocks, sum_over_panels, summed_minima, table_total
 from simkernels.similarity import Kind, Similarity, check_similarity
 
 
@@ -76,7 +75,7 @@ class FacilityLocation(SetFunction):
         if self.mi == "flvmi":
             return summed_minima(m.batch, m.phi, m.reduction, sides) + m.shift * len(batch.rows)
         shifts = upload(m.shift * batch.groups.counts[:, None], batch.rows)
-        covered = scale * m.blocks() + shifts  # class a by class b
+        covered = scale * reduce_blocks(m.batch, m.phi, m.reduction, m.values) + shifts
         return covered + covered.T
 
     def total(self, batch: Batch, ti_weight: float, mi_weight: float = 0.0) -> Scalar:
@@ -112,20 +111,17 @@ def _best(table: Tensor) -> Tensor:
     return table.max(0, keepdim=True).indices
 
 
-def _all_but_the_softmax(scale: float, table: Tensor, panel: range) -> tuple[Tensor, Tensor]:
-    """scale * (the sum of the table - each row's logsumexp over the classes), and its slopes."""
-    best = _best(table)
-    odds = (table - table.gather(0, best)).exp_().scatter_(0, best, 0)  # against the best class
-    rest = odds.sum(0, keepdim=True)
-    total = table.scatter(0, best, -rest.log1p()).sum()
-    return scale * total, (1 + rest - odds).scatter_(0, best, rest).mul_(scale / (1 + rest))
+def _all_but_the_softmax(scale: float, table: Tensor, panel: range) -> Tensor:
+    """scale * (the sum of the table - each row's logsumexp over the classes)."""
+    best = _best(table.detach())
+    odds = (table - table.gather(0, best)).exp().scatter(0, best, 0)  # against the best class
+    return scale * (table.scatter(0, best, 0).sum() - odds.sum(0).log1p().sum())
 
 
 def _weigh_by_rank(by_rank: Tensor) -> Weigh:
     def weigh(table: Tensor, panel: range) -> Tensor:
-        transposed = backend_for(table).transposed
-        by_row = transposed(table)  # sorts twice as fast
+        by_row = table.T.contiguous()  # sorts twice as fast
         order = by_row.argsort(dim=1, descending=True, stable=True)
-        return transposed(torch.empty_like(by_row).scatter_(1, order, by_rank.expand_as(by_row)))
+        return torch.empty_like(by_row).scatter_(1, order, by_rank.expand_as(by_row)).T.contiguous()
 
     return weigh

@@ -8,8 +8,7 @@ from simkernels import checks
 from simkernels.backends.contract import PairWeights, Reduction
 from simkernels.batch import Batch, Scalar, upload
 from simkernels.functions.base import SetFunction
-from simkernels.ops.autograd import differentiable
-from simkernels.ops.by_class import block_sums_step
+from simkernels.ops.by_class import summed_blocks
 from simkernels.ops.reductions import class_totals, weighted_total
 from simkernels.similarity import Similarity, check_similarity
 
@@ -34,7 +33,7 @@ class GraphCut(SetFunction):
         return (self.lam - 1) * own + self.lam * other + upload(shifts, own)
 
     def per_pair(self, batch: Batch) -> Tensor:
-        return differentiable(block_sums_step(self.similarity, batch.groups), batch.rows)
+        return summed_blocks(self.similarity, batch)
 
     def total(self, batch: Batch, ti_weight: float, mi_weight: float = 0.0) -> Scalar:
         within, between = ti_weight * (self.lam - 1), ti_weight * self.lam + mi_weight / 2

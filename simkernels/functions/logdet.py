@@ -11,8 +11,15 @@ from simkernels import checks
 from simkernels.backends.precision import for_full_products
 from simkernels.batch import Batch, Integers, Scalar, upload
 from simkernels.functions.by_unions import UnionFunction
-from simkernels.ops.class_pairs import PairFunction, pair_matrix, pair_sum
-from simkernels.ops.coupling import coupled_correlation, coupled_pairs
+from simkernels.functions.pairs.class_pairs import PairFunction, pair_matrix, pair_sum
+from simkernels.functions.pairs.coupling import coupled_correlation, coupled_pairs
+from simkernels.functions.pairs.unions import (
+    blocks_of_matrix,
+    column_products,
+    union_namer,
+    unions_are_flat,
+    unions_are_tall,
+)
 from simkernels.ops.dense import pairwise
 from simkernels.ops.entry import through_autograd
 from simkernels.ops.logdet import (
@@ -24,13 +31,6 @@ from simkernels.ops.logdet import (
     stack_logdets,
 )
 from simkernels.ops.retry import NeedsFloat64, known_to_fail
-from simkernels.ops.unions import (
-    blocks_of_matrix,
-    column_products,
-    union_namer,
-    unions_are_flat,
-    unions_are_tall,
-)
 from simkernels.similarity import Kind, Similarity
 
 

@@ -9,8 +9,10 @@ from simkernels import checks
 from simkernels.backends import is_on_trial
 from simkernels.batch import IGNORED_LABEL, Labels, sample_labels
 from simkernels.losses.base import LOSSES_WITH_COLUMNS, Loss, labelled_call
-from simkernels.ops.call import Call, flat
-from simkernels.ops.compiled import outside_graph, traceable
+from simkernels.objectives.call import Call
+from simkernels.objectives.compiled import traceable
+from simkernels.ops.entry import flat
+from simkernels.ops.outside_graph import outside_graph
 from simkernels.settings import Configured
 
 # Samples without labels are numbered from here, far below any label in use.

@@ -5,8 +5,8 @@ from typing import ClassVar
 from torch import Tensor, nn
 
 from simkernels.batch import Labels
-from simkernels.ops.call import Call
-from simkernels.ops.objective import Objective
+from simkernels.objectives.base import Objective
+from simkernels.objectives.call import Call
 
 
 class Loss(Objective, nn.Module):

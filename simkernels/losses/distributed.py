@@ -14,10 +14,12 @@ from simkernels.losses.base import Loss, labelled_call
 from simkernels.losses.infonce import InfoNCELoss, paired_call
 from simkernels.losses.ranks import Ranks, report_bad_input
 from simkernels.losses.training import GraphCutLoss, LogDetLoss
+from simkernels.objectives.base import Objective
+from simkernels.objectives.call import Call, Shard
+from simkernels.objectives.compiled import as_one_op
 from simkernels.ops.autograd import Grads, Result, differentiable
-from simkernels.ops.call import Call, Shard, working_dtype
-from simkernels.ops.compiled import as_one_op, outside_graph
-from simkernels.ops.objective import Objective
+from simkernels.ops.entry import working_dtype
+from simkernels.ops.outside_graph import outside_graph
 from simkernels.settings import Configured
 
 #: What a rank needs of the others to take its own rows' share. Each includes those before it.

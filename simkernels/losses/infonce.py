@@ -9,10 +9,11 @@ from simkernels import checks
 from simkernels.backends import backend_for
 from simkernels.backends.contract import Matching
 from simkernels.batch import Scalar
+from simkernels.objectives.base import Objective
+from simkernels.objectives.call import Call
+from simkernels.objectives.sides import Sides
 from simkernels.ops.autograd import Grads, Result
-from simkernels.ops.call import Call, flat
-from simkernels.ops.objective import Objective
-from simkernels.ops.sides import Sides
+from simkernels.ops.entry import flat
 
 
 class InfoNCELoss(Objective, nn.Module):

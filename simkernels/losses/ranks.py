@@ -10,7 +10,8 @@ from torch import Tensor
 
 from simkernels import checks
 from simkernels.batch import Integers
-from simkernels.ops.call import Call, flat, working_dtype
+from simkernels.objectives.call import Call
+from simkernels.ops.entry import flat, working_dtype
 
 _MAX_SETS = 3
 
@@ -105,7 +106,7 @@ def _checked(call: Call) -> tuple[Call, list[Integers]]:
     # An empty rank takes its layout from the others, so it may leave the labels out.
     if not z.shape[0] and len(call.sets) == 1 and call.labels[0] is None:
         call = call._replace(labels=[[]])
-    return call, call.ids(lasting=True)
+    return call, call.ids(call.sets, lasting=True)
 
 
 def _header(call: Call) -> _Header:

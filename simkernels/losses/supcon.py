@@ -9,7 +9,7 @@ from simkernels.backends import backend_for
 from simkernels.backends.contract import Contrast
 from simkernels.batch import Scalar, upload
 from simkernels.losses.base import Loss
-from simkernels.ops.sides import Sides
+from simkernels.objectives.sides import Sides
 
 
 class SupConLoss(Loss):

@@ -17,10 +17,10 @@ from simkernels.backends.contract import LogMean, PairWeights, Reduction, Volume
 from simkernels.backends.precision import for_full_products
 from simkernels.batch import Batch, Floats, Groups, Scalar, upload
 from simkernels.losses.base import Loss
-from simkernels.ops.log_mean import log_mean_between_classes
+from simkernels.losses.log_mean import log_mean_between_classes
+from simkernels.objectives.sides import Sides, joined
 from simkernels.ops.logdet import logdet_total, singular, stack_logdets
 from simkernels.ops.reductions import weighted_total
-from simkernels.ops.sides import Sides, joined
 from simkernels.similarity import Kind, Phi, rbf
 
 _SHARED_SETTINGS = {

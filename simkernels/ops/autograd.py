@@ -55,27 +55,6 @@ def differentiable(forward: Forward, *inputs: Tensor) -> Tensor:
     return forward(False, *inputs)[0]
 
 
-def chain(*steps: Forward) -> Forward:
-    """Steps of one input each, in turn. A node of the graph costs more than a small step does."""
-
-    def forward(wants_grad: bool, value: Tensor) -> Any:
-        pullbacks: list[tuple[Any, slice]] = []
-        saved: list[Tensor | None] = []
-        for step in steps:
-            value, pullback, kept = step(wants_grad, value)
-            pullbacks.append((pullback, slice(len(saved), len(saved) + len(kept))))
-            saved += kept
-
-        def all_back(upstream: Tensor, *saved: Tensor | None) -> tuple[Tensor]:
-            for pullback, part in reversed(pullbacks):
-                (upstream,) = pullback(upstream, *saved[part])
-            return (upstream,)
-
-        return value, all_back, saved
-
-    return forward
-
-
 def _has_tangent(tensor: Tensor) -> bool:
     return forward_ad.unpack_dual(tensor).tangent is not None
 

@@ -10,14 +10,14 @@ from torch import Tensor
 from simkernels import checks
 from simkernels.backends import backend_for
 from simkernels.backends.contract import Gathered
-from simkernels.ops.autograd import Forward, differentiable
-from simkernels.ops.compiled import outside_graph
-from simkernels.ops.first_call import checked
+from simkernels.ops.autograd import Grads, Result, differentiable
 from simkernels.ops.logdet import stack_logdets
+from simkernels.ops.outside_graph import outside_graph
 from simkernels.ops.retry import retry_in_float64, widen_if_extreme, widen_if_parallel
-from simkernels.ops.samples import leading_blocks, leading_rows
 from simkernels.ops.too_large import explain
 from simkernels.similarity import Kind, Phi, Similarity, check_similarity
+from simkernels.verify.first_call import checked
+from simkernels.verify.samples import leading_blocks, leading_rows
 
 _CHEAPER = (
     "Pass a few rows at a time as x, with all that they meet as y. For each row's nearest row in "
@@ -61,17 +61,13 @@ def _pairwise(name: str, x: Tensor, y: Tensor | None, phi: Phi, unit_length: boo
 
 def pairwise(phi: Phi, *sides: Tensor, unit_length: bool = False) -> Tensor:
     """phi between two sets of rows, or within one, as a single node of the graph."""
-    return differentiable(pairwise_step(phi, unit_length), *sides)
+    return differentiable(partial(_pairwise_forward, phi, unit_length), *sides)
 
 
-def pairwise_step(phi: Phi, unit_length: bool = False) -> Forward:
-    return partial(_pairwise_forward, phi, unit_length)
-
-
-def _pairwise_forward(phi: Phi, unit_length: bool, wants_grad: bool, *sides: Tensor) -> Any:
+def _pairwise_forward(phi: Phi, unit_length: bool, wants_grad: bool, *sides: Tensor) -> Result:
     backend = backend_for(sides[0])
 
-    def pullback(upstream: Tensor, values: Tensor | None, *saved: Any) -> Any:
+    def pullback(upstream: Tensor, values: Tensor | None, *saved: Any) -> Grads:
         size = len(Gathered._fields)
         gathered = [Gathered(*saved[start : start + size]) for start in range(0, len(saved), size)]
         upstream = upstream.contiguous()

@@ -1,57 +1,57 @@
 """From a user's embeddings and labels to a sorted batch, and from its gradient back."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from simkernels import checks
 from simkernels.backends import backend_for
 from simkernels.backends.closed_forms import by_autograd
-from simkernels.backends.contract import Backend, Gathered
-from simkernels.batch import (
-    Batch,
-    Groups,
-    Integers,
-    Labels,
-    refuse_capture,
-    row_labels,
-    upload,
-)
-from simkernels.ops.autograd import Forward, chain, differentiable, full_precision
-from simkernels.ops.compiled import outside_graph
-from simkernels.ops.first_call import Name, checked
+from simkernels.backends.contract import Gathered
+from simkernels.batch import Batch, Integers, Labels, group, refuse_capture, sample_labels, upload
+from simkernels.ops.autograd import Grads, Result, differentiable, full_precision
+from simkernels.ops.outside_graph import outside_graph
 from simkernels.ops.retry import retry_in_float64, widen_if_parallel
-from simkernels.ops.samples import labelled_rows
+from simkernels.verify.first_call import Name, checked
+from simkernels.verify.samples import labelled_rows
 
 
-def _grouped(embeddings: Tensor, labels: Labels | None) -> tuple[Integers, Groups]:
-    refuse_capture(embeddings)
-    ids = row_labels(embeddings.shape, labels)
-    return backend_for(embeddings).group(ids)
+class Sorting:
+    """The way from one set of samples to its sorted rows, and back. It holds no tensor."""
 
+    def __init__(self, z: Tensor, ids: Integers) -> None:
+        self.backend, self.shape = backend_for(z), z.shape
+        ids = ids.repeat(self.shape[1]) if len(self.shape) == 3 else ids
+        self.size, (self.order, self.groups) = len(ids), group(ids)
 
-def _scatter(
-    backend: Backend, order: Integers, shape: torch.Size, scale: Tensor, *saved: Any
-) -> tuple[Tensor]:
-    """The gradient of the embeddings, from a `Gathered` that holds that of its rows."""
-    gathered, size = Gathered(*saved), shape[0] if len(shape) == 2 else shape[0] * shape[1]
-    assert gathered.grad is not None
-    grad = backend.scatter(gathered.grad, guarded(scale, gathered.guard), gathered, order, size)
-    return (grad if len(shape) == 2 else grad.view(shape),)
+    def gather(self, z: Tensor, unit_length: bool, with_grad: bool = False) -> Gathered:
+        return self.backend.gather(flat(z), self.order, unit_length, with_grad)
 
+    def scatter(self, scale: Tensor, grad: Tensor, rows: Tensor, lengths: Tensor | None) -> Tensor:
+        gathered = Gathered(rows, lengths, None, None)
+        grad = self.backend.scatter(grad, scale, gathered, self.order, self.size)
+        return grad if len(self.shape) == 2 else grad.view(self.shape)
 
-def _checked(name: Name, call: Callable[..., Tensor], z: Tensor, labels: Labels | None) -> Tensor:
-    run = partial(call, checks.embeddings(z), labels)
-    return checked(name, z, run, lambda: (call, labelled_rows(z, labels)))
+    def places(self) -> Integers:
+        """Each sorted row's place in a result by rows, which lists one view after another."""
+        if len(self.shape) == 2:
+            return self.order
+        return self.order % self.shape[1] * self.shape[0] + self.order // self.shape[1]
 
+    def listed(self, by_row: Tensor) -> Tensor:
+        """[n, ...] -> [N, ...], at those places, with zeros for the dropped rows."""
+        count, sources = len(self.order), np.full(self.size, len(self.order))
+        sources[self.places()] = np.arange(count)
+        if count < self.size:
+            by_row = torch.cat([by_row, by_row.new_zeros(1, *by_row.shape[1:])])
+        return by_row.contiguous().index_select(0, upload(sources, by_row))
 
-def through_autograd(batch: Batch, total: Callable[[Batch], Tensor]) -> Tensor:
-    """A term of an objective that is written with differentiable ops."""
-    return by_autograd(lambda rows: total(Batch(rows, batch.groups)), batch.rows, batch.grad)
+    def unlisted(self, listed: Tensor) -> Tensor:
+        """The way back, which is also the gradient twin."""
+        return listed.index_select(0, upload(self.places(), listed))
 
 
 @outside_graph
@@ -61,96 +61,48 @@ def on_batch(
     embeddings: Tensor,
     labels: Labels | None,
     unit_length: bool,
+    by_row: bool = False,
 ) -> Tensor:
-    """compute(batch), written with differentiable ops."""
-    call = partial(_on_batch, compute, unit_length)
-    return _checked(name, call, embeddings, labels)
+    """compute(batch), written with differentiable ops. With `by_row` its result is `listed`."""
+
+    def call(z: Tensor, labels: Labels | None) -> Tensor:
+        refuse_capture(z)
+        ids = sample_labels(z.shape, labels)
+        return retry_in_float64(partial(_on_batch, compute, ids, unit_length, by_row), z)
+
+    z = checks.embeddings(embeddings)
+    return checked(name, z, partial(call, z, labels), lambda: (call, labelled_rows(z, labels)))
 
 
 def _on_batch(
-    compute: Callable[[Batch], Tensor], unit_length: bool, embeddings: Tensor, labels: Labels | None
+    compute: Callable[[Batch], Tensor], ids: Integers, unit_length: bool, by_row: bool, z: Tensor
 ) -> Tensor:
-    order, groups = _grouped(embeddings, labels)
+    sorting, guard = Sorting(z, ids), None
 
-    def run(z: Tensor) -> Tensor:
-        gather = _Gather(order, unit_length)
-        rows = differentiable(gather, z)
-        with full_precision(rows):
-            return guarded(compute(Batch(rows, groups)), gather.guard)
+    def gather(wants_grad: bool, z: Tensor) -> Result:
+        nonlocal guard
+        sorting.backend = backend_for(z)  # `reference`, if it is taking over
+        rows, lengths, guard, _ = sorting.gather(z, unit_length)
+        if unit_length:
+            widen_if_parallel(rows)
+        return rows, pullback, (rows, lengths)
 
-    return retry_in_float64(run, embeddings)
+    def pullback(upstream: Tensor, rows: Tensor, lengths: Tensor | None) -> Grads:
+        scale = guarded(upstream.new_ones(()), guard)
+        return (sorting.scatter(scale, upstream.contiguous(), rows, lengths),)
 
+    def listing(wants_grad: bool, result: Tensor) -> Result:
+        return sorting.listed(result), lambda upstream: (sorting.unlisted(upstream),), ()
 
-@outside_graph
-def in_one_node(
-    name: str,
-    step: Callable[[Groups], Forward],
-    embeddings: Tensor,
-    labels: Labels | None,
-    unit_length: bool,
-    *,
-    per_row: bool = False,
-) -> Tensor:
-    """`on_batch` for a step that brings its own pullback, at less cost.
-
-    With `per_row`, the step gives [K, n]. That becomes [N, K] in the embeddings' order, one view
-    after another.
-    """
-    call = partial(_in_one_node, step, unit_length, per_row)
-    return _checked((name, None), call, embeddings, labels)
+    rows = differentiable(gather, z)
+    with full_precision(rows):
+        result = guarded(compute(Batch(rows, sorting.groups)), guard)
+    return differentiable(listing, result) if by_row else result
 
 
-def _in_one_node(
-    step: Callable[[Groups], Forward],
-    unit_length: bool,
-    per_row: bool,
-    embeddings: Tensor,
-    labels: Labels | None,
-) -> Tensor:
-    shape = embeddings.shape
-    order, groups = _grouped(embeddings, labels)
-    gather = _Gather(order, unit_length)
-
-    def finish(wants_grad: bool, result: Tensor) -> Any:
-        result = guarded(result, gather.guard)
-        if not per_row:
-            return result, lambda upstream: (upstream,), ()
-        places = order if len(shape) == 2 else order % shape[1] * shape[0] + order // shape[1]
-        backend, size = backend_for(result), shape[:-1].numel()
-
-        def pullback(upstream: Tensor) -> tuple[Tensor]:
-            return (backend.transposed(upstream.index_select(0, upload(places, upstream))),)
-
-        if not len(groups):
-            return result.new_zeros(size, 0), pullback, ()
-        rows = Gathered(backend.transposed(result), None, None, None)
-        return backend.scatter(rows.rows, result.new_ones(()), rows, places, size), pullback, ()
-
-    forward = chain(gather, step(groups), finish)
-    return retry_in_float64(partial(differentiable, forward), embeddings)
-
-
-@dataclass(slots=True)
-class _Gather:
-    """The step from the embeddings to the working rows. It leaves the guard for their results."""
-
-    order: Integers
-    unit_length: bool
-    guard: Tensor | None = None
-
-    def __call__(self, wants_grad: bool, z: Tensor) -> Any:
-        backend = backend_for(z)
-        gathered = backend.gather(_flat(z), self.order, self.unit_length)
-        if self.unit_length:
-            widen_if_parallel(gathered.rows)
-        self.guard = gathered.guard
-        scatter = partial(_scatter, backend, self.order, z.shape)
-
-        def pullback(upstream: Tensor, *saved: Any) -> tuple[Tensor]:
-            with_grad = Gathered(*saved)._replace(grad=upstream.contiguous())
-            return scatter(upstream.new_ones(()), *with_grad)
-
-        return gathered.rows, pullback, gathered
+def through_autograd(batch: Batch, total: Callable[[Batch], Tensor]) -> Tensor:
+    """A term of an objective that is written with differentiable ops."""
+    return by_autograd(lambda rows: total(Batch(rows, batch.groups)), batch.rows, batch.grad)
 
 
 def guarded(result: Tensor, guard: Tensor | None) -> Tensor:
@@ -158,5 +110,9 @@ def guarded(result: Tensor, guard: Tensor | None) -> Tensor:
     return result if guard is None else result * guard
 
 
-def _flat(embeddings: Tensor) -> Tensor:
-    return embeddings if embeddings.dim() == 2 else embeddings.flatten(0, 1)
+def flat(z: Tensor) -> Tensor:
+    return z if z.dim() == 2 else z.flatten(0, 1)
+
+
+def working_dtype(z: Tensor) -> torch.dtype:
+    return torch.float64 if z.dtype == torch.float64 else torch.float32

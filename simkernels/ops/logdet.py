@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor
 from simkernels.backends import backend_for
 from simkernels.backends.contract import Factoring
 from simkernels.batch import IGNORED_LABEL, Batch, Groups, Scalar, summed, upload
-from simkernels.ops.autograd import Forward, differentiable
+from simkernels.ops.autograd import Grads, Result, differentiable
 from simkernels.ops.retry import NeedsFloat64, known_to_fail
 from simkernels.similarity import Kind, Phi, Similarity, check_similarity, refuse_shift
 
@@ -47,22 +47,18 @@ def class_logdets(
 
     With `of_covariance`, phi is the dot product and the block is the class's d x d covariance.
     """
-    return differentiable(logdet_step(batch.groups, phi, jitter, name, of_covariance), batch.rows)
+    groups = batch.groups
 
-
-def logdet_step(
-    groups: Groups, phi: Phi, jitter: float, name: Namer | None = None, of_covariance: bool = False
-) -> Forward:
-    def pullback(upstream: Tensor, grad: Tensor) -> tuple[Tensor]:
+    def pullback(upstream: Tensor, grad: Tensor) -> Grads:
         return (grad * upstream.index_select(0, upload(groups.classes(), grad))[:, None],)
 
-    def forward(wants_grad: bool, rows: Tensor) -> Any:
+    def forward(wants_grad: bool, rows: Tensor) -> Result:
         # A row belongs to one block, so one buffer holds every block's gradient.
         grad = torch.zeros_like(rows) if wants_grad else None
         logdets, _ = _logdets(Batch(rows, groups, grad), phi, jitter, 1.0, name, of_covariance)
         return logdets, pullback, (grad,)
 
-    return forward
+    return differentiable(forward, batch.rows)
 
 
 def logdet_total(
@@ -84,11 +80,11 @@ def stack_logdets(matrices: Tensor, complaint: Namer) -> Tensor:
     def pullback(upstream: Tensor, inverses: Tensor) -> tuple[Tensor]:
         return (inverses * upstream.reshape(-1, 1, 1),)
 
-    def forward(wants_grad: bool, stack: Tensor) -> Any:
+    def forward(wants_grad: bool, stack: Tensor) -> Result:
         stack = (stack if stack.dtype.itemsize > 2 else stack.float()).contiguous()
         backend, inverses = backend_for(stack), torch.empty_like(stack) if wants_grad else None
         logdets = backend.cholesky_logdet(stack, min_pivot(stack.dtype, stack.shape[1]), inverses)
-        total = summed(backend.light(logdets))
+        total = summed(logdets)
         if known_to_fail(total != total):
             failed = logdets.isnan()
             _raise_for(failed & stack.isfinite().all(dim=(1, 2)), stack.dtype, complaint)
@@ -131,12 +127,11 @@ def _logdets(
         )
     how = Factoring(jitter, weight, min_pivot(rows.dtype, side), of_covariance)
     logdets = backend.ragged_logdet(batch, phi, how)
-    values = backend.light(logdets)
     if jitter != 1 and (of_covariance or side < largest):
         # The larger side of a Gram matrix has the same eigenvalues, and zeros for the rest.
         zeros = np.maximum(width - groups.counts if of_covariance else groups.counts - width, 0)
-        values += upload(zeros * math.log(jitter) if jitter else np.where(zeros, np.nan, 0), values)
-    total = summed(values)
+        logdets += upload(zeros * math.log(jitter) if jitter else np.where(zeros, np.nan, 0), rows)
+    total = summed(logdets)
     # Rows that are not finite need no error, since the caller's guard makes the result NaN.
     if known_to_fail(total != total) and rows.isfinite().all():
         _raise_for(logdets.isnan(), rows.dtype, lambda block: singular(name(block), jitter))

@@ -5,7 +5,6 @@ wrong choice is a wrong gradient. So such matches are found and ranked by their 
 """
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
@@ -15,8 +14,7 @@ from simkernels.backends.closed_forms import sum_by_class
 from simkernels.backends.contract import PairWeights, Reduction
 from simkernels.backends.panels import Weigh, fixed_weights
 from simkernels.batch import Batch, Scalar
-from simkernels.ops.blocks import reduce_blocks, sum_panel_by_class
-from simkernels.ops.reductions import class_table, sum_over_panels, table_total, weighted_total
+from simkernels.ops.reductions import table_total, weighted_total
 from simkernels.ops.retry import host_entries, widen_if_parallel
 from simkernels.similarity import Kind, Phi, Similarity
 
@@ -38,21 +36,27 @@ class Matches:
         """The weighted sum of the values, as a term. `weights` may depend on their order only."""
         return weighted_total(self.batch, self.batch, self.phi, self.reduction, weights)
 
-    def blocks(self) -> Tensor:
-        """[K, K]: entry (a, c) sums the values for class c over the rows of class a."""
-        return reduce_blocks(self.batch, self.phi, self.reduction)
 
-    def step(self, wants_grad: bool) -> Any:
-        """The step from the rows to the values, [K, n]."""
-        groups, rows = self.batch.groups, self.batch.rows
-        return class_table(groups, self.phi, self.reduction, wants_grad, rows)
+class _Reworked(Matches):
+    """Matches whose values are not the table itself."""
 
-    def _weigh(self, weights: PairWeights | Weigh) -> Weigh:
+    def ranks(self, table: Tensor, values: Tensor) -> Tensor:
+        return values
+
+    def total(self, weights: PairWeights | Weigh) -> Scalar:
         batch = self.batch
-        return fixed_weights(batch, batch, weights) if isinstance(weights, PairWeights) else weights
+        weigh = (
+            fixed_weights(batch, batch, weights) if isinstance(weights, PairWeights) else weights
+        )
+
+        def summarise(table: Tensor, panel: range) -> Tensor:
+            values = self.values(table, panel)
+            return (weigh(self.ranks(table, values).detach(), panel) * values).sum()
+
+        return table_total(batch, self.phi, self.reduction, summarise)
 
 
-class _CosinesWithZeroRows(Matches):
+class _CosinesWithZeroRows(_Reworked):
     """A zero row has the cosine 0 with every row, which no place on the sphere gives it.
 
     So it is moved too far away to win, and its matches are put into the table afterwards.
@@ -70,34 +74,9 @@ class _CosinesWithZeroRows(Matches):
         is_zero_match = is_beaten | self.is_zero[panel.start : panel.stop]
         return table.masked_fill(is_zero_match, self.at_right_angles)
 
-    def total(self, weights: PairWeights | Weigh) -> Scalar:
-        weigh = self._weigh(weights)
 
-        def summarise(table: Tensor, panel: range) -> tuple[Tensor, Tensor]:
-            values = self.values(table, panel)
-            slopes = weigh(values, panel)
-            return (slopes * values).sum(), slopes.masked_fill_(values != table, 0)
-
-        return table_total(self.batch, self.phi, self.reduction, summarise)
-
-    def blocks(self) -> Tensor:
-        def summarise(table: Tensor, panel: range) -> Tensor:
-            return sum_panel_by_class(self.batch.groups, self.values(table, panel), panel)
-
-        return sum_over_panels(self.batch, self.phi, self.reduction, summarise)
-
-    def step(self, wants_grad: bool) -> Any:
-        table, back, saved = super().step(wants_grad)
-        values = self.values(table, range(table.shape[1]))
-
-        def pullback(upstream: Tensor, is_kept: Tensor, *saved: Any) -> Any:
-            return back(upstream * is_kept, *saved)
-
-        return values, pullback, (values == table, *saved)
-
-
-class _RankedRBF(Matches):
-    """The table holds minus the squared distances. Only `values` and `total` apply."""
+class _RankedRBF(_Reworked):
+    """The table holds minus the squared distances."""
 
     def __init__(self, batch: Batch, phi: Phi, shift: float) -> None:
         super().__init__(batch, Phi(Kind.SQUARED_DISTANCE, -1.0), shift)
@@ -105,17 +84,11 @@ class _RankedRBF(Matches):
         # An infinite decay would turn a distance of 0 into NaN.
         self.decay = min(phi.decay, torch.finfo(batch.rows.dtype).max / 4)
 
+    def ranks(self, table: Tensor, values: Tensor) -> Tensor:
+        return table
+
     def values(self, table: Tensor, panel: range) -> Tensor:
         return self.gain * (self.decay * table).exp()
-
-    def total(self, weights: PairWeights | Weigh) -> Scalar:
-        weigh = self._weigh(weights)
-
-        def summarise(table: Tensor, panel: range) -> tuple[Tensor, Tensor]:
-            terms = weigh(table, panel).mul_(self.values(table, panel))
-            return terms.sum(), terms.mul_(self.decay)
-
-        return table_total(self.batch, self.phi, self.reduction, summarise)
 
 
 def best_matches(batch: Batch, similarity: Similarity, to_rank: bool = False) -> Matches:

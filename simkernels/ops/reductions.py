@@ -4,19 +4,19 @@ Functions named `*_total` are terms of an objective: they add their gradient to 
 The others are differentiable.
 """
 
-from collections.abc import Callable
-from functools import partial
-from typing import Any, cast
+import functools
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from simkernels.backends import backend_for, closed_forms
-from simkernels.backends.contract import PairWeights, Reduction, Table
+from simkernels.backends.closed_forms import add_up, by_autograd
+from simkernels.backends.contract import Backend, PairWeights, Reduction, Table
 from simkernels.backends.panels import Weigh, panels, total_by_panels
-from simkernels.batch import Array, Batch, Groups, Scalar
-from simkernels.ops.autograd import differentiable
+from simkernels.batch import Batch, Groups, Scalar
+from simkernels.ops.autograd import Grads, Result, differentiable
 from simkernels.similarity import Kind, Phi
 
 
@@ -31,48 +31,19 @@ def weighted_total(
 
 
 def table_total(
-    batch: Batch,
-    phi: Phi,
-    reduction: Reduction,
-    summarise: Callable[[Tensor, range], tuple[Tensor, Tensor]],
+    batch: Batch, phi: Phi, reduction: Reduction, summarise: Callable[[Tensor, range], Tensor]
 ) -> Scalar:
-    """A sum over panels. summarise(table [K, R], panel) gives each one's part, and its slopes."""
-    total: Scalar = 0.0
+    """A scalar `sum_over_panels` as a term, which computes each table only once."""
+    parts = []
 
-    def weigh(table: Tensor, panel: range) -> Tensor:
-        nonlocal total
-        part, slopes = summarise(table, panel)
-        total = closed_forms.add_up([total, part.item() if part.is_cpu else part])
-        return slopes
+    def slopes(table: Tensor, panel: range) -> Tensor:
+        weights = torch.zeros_like(table)
+        wanted = None if batch.grad is None else weights
+        parts.append(by_autograd(lambda leaf: summarise(leaf, panel), table, wanted))
+        return weights
 
-    weighted_total(batch, batch, phi, reduction, weigh)  # for its gradient
-    return total
-
-
-def row_total(
-    batch: Batch,
-    phi: Phi,
-    reduction: Reduction,
-    summarise: Callable[[Array], tuple[Scalar, Array]],
-) -> Scalar:
-    """A scalar of `row_reduce`. summarise(values [2, n]) gives it, and its slope in each value."""
-    rows, groups, grad = batch.rows, batch.groups, batch.grad
-    if phi.kind == Kind.DOT and reduction == Reduction.SUM:
-
-        def total_of(leaf: Tensor) -> Tensor:
-            values = phi.gain * closed_forms.row_dots(leaf, groups)
-            total, slopes = summarise(values.detach())
-            return total + ((values - values.detach()) * cast(Tensor, slopes)).sum()
-
-        return closed_forms.by_autograd(total_of, rows, grad)
-    backend = backend_for(rows)
-    values = backend.row_reduce(batch, phi, reduction)
-    with np.errstate(all="ignore"):  # as torch does
-        total, slopes = summarise(backend.light(values))
-    if grad is not None:
-        upstream = slopes if isinstance(slopes, Tensor) else torch.from_numpy(slopes)
-        backend.row_reduce_grad(batch, phi, reduction, values, upstream)
-    return total
+    weighted_total(batch, batch, phi, reduction, slopes)  # for its gradient
+    return add_up(parts)
 
 
 def farthest_pair(batch: Batch) -> tuple[float, int, int]:
@@ -89,23 +60,46 @@ def farthest_pair(batch: Batch) -> tuple[float, int, int]:
     return float(distances[first]), first, int(places[first])
 
 
-def row_reduce(batch: Batch, phi: Phi, reduction: Reduction) -> Tensor:
-    """[2, n]: each row's reduction over the rest of its class, and over the other classes."""
-    backend, groups = backend_for(batch.rows), batch.groups
+def _with_twin(
+    batch: Batch,
+    reduce: Callable[[Backend, Batch], Table],
+    twin: Callable[[Backend, Batch, Table, Tensor], None],
+) -> Tensor:
+    """A backend's reduction and its gradient twin, as a node of the graph."""
+    groups = batch.groups
 
-    def forward(wants_grad: bool, rows: Tensor) -> Any:
-        side = Batch(rows, groups)
-        values = backend.row_reduce(side, phi, reduction)
-        names = list(side.kept)
+    def forward(wants_grad: bool, rows: Tensor) -> Result:
+        backend, side = backend_for(rows), Batch(rows, groups)
+        table, names = reduce(backend, side), list(side.kept)
 
-        def pullback(upstream: Tensor, rows: Tensor, values: Tensor, *kept: Tensor) -> Any:
-            side = Batch(rows, groups, torch.zeros_like(rows), dict(zip(names, kept, strict=True)))
-            backend.row_reduce_grad(side, phi, reduction, values, upstream.contiguous())
+        def pullback(upstream: Tensor, rows: Tensor, *saved: Tensor) -> Grads:
+            kept = dict(zip(names, saved[2:], strict=True))
+            side = Batch(rows, groups, torch.zeros_like(rows), kept)
+            twin(backend, side, Table(*saved[:2]), upstream.contiguous())
             return (side.grad,)
 
-        return values, pullback, (rows, values, *side.kept.values())
+        return table.values, pullback, (rows, *table, *side.kept.values())
 
     return differentiable(forward, batch.rows)
+
+
+def row_reduce(batch: Batch, phi: Phi, reduction: Reduction) -> Tensor:
+    """[2, n]: each row's reduction over the rest of its class, and over the other classes."""
+    return _with_twin(
+        batch,
+        lambda backend, x: Table(backend.row_reduce(x, phi, reduction), None),
+        lambda backend, x, table, up: backend.row_reduce_grad(x, phi, reduction, table.values, up),
+    )
+
+
+def class_table(batch: Batch, phi: Phi, reduction: Reduction) -> Tensor:
+    """[K, n]: each row's reduction over each class."""
+    how = phi, reduction, range(batch.rows.shape[0])
+    return _with_twin(
+        batch,
+        lambda backend, x: backend.class_reduce(x, x, *how),
+        lambda backend, x, table, upstream: backend.class_reduce_grad(x, x, *how, table, upstream),
+    )
 
 
 def class_totals(batch: Batch, phi: Phi) -> tuple[Tensor, Tensor]:
@@ -116,25 +110,6 @@ def class_totals(batch: Batch, phi: Phi) -> tuple[Tensor, Tensor]:
     own = rest + phi.gain if phi.kind == Kind.RBF else rest
     totals = closed_forms.sum_by_class(torch.stack([own, other], 1), batch.groups)
     return totals[:, 0], totals[:, 1]
-
-
-def class_table(
-    groups: Groups, phi: Phi, reduction: Reduction, wants_grad: bool, rows: Tensor
-) -> Any:
-    """The step to [K, n]: each row's reduction over each class."""
-    backend, panel = backend_for(rows), range(rows.shape[0])
-
-    side = Batch(rows, groups)
-    table = backend.class_reduce(side, side, phi, reduction, panel)
-    names = list(side.kept)
-
-    def pullback(upstream: Tensor, rows: Tensor, values: Tensor, winners: Any, *kept: Any) -> Any:
-        side = Batch(rows, groups, torch.zeros_like(rows), dict(zip(names, kept, strict=True)))
-        table = Table(values, winners)
-        backend.class_reduce_grad(side, side, phi, reduction, panel, table, upstream.contiguous())
-        return (side.grad,)
-
-    return table.values, pullback, (rows, *table, *side.kept.values())
 
 
 def sum_over_panels(
@@ -151,44 +126,43 @@ def sum_over_panels(
     groups, everything = batch.groups, range(len(batch.rows))
     pieces = list(panels(everything, max(len(groups), entries_per_row), batch.rows))
     if len(pieces) <= 1:
-        table = differentiable(partial(class_table, groups, phi, reduction), batch.rows)
-        return summarise(table, everything)
-    return differentiable(
-        partial(panel_sums, groups, phi, reduction, summarise, pieces), batch.rows
-    )
+        return summarise(class_table(batch, phi, reduction), everything)
 
+    def tables(backend: Backend, side: Batch) -> Iterator[tuple[range, Table]]:
+        return ((part, backend.class_reduce(side, side, phi, reduction, part)) for part in pieces)
 
-def panel_sums(
-    groups: Groups,
-    phi: Phi,
-    reduction: Reduction,
-    summarise: Callable[[Tensor, range], Tensor],
-    pieces: list[range],
-    wants_grad: bool,
-    rows: Tensor,
-) -> Any:
-    """The step of `sum_over_panels`. Its pullback computes each table again."""
-    backend = backend_for(rows)
+    def total(backend: Backend, side: Batch) -> Table:
+        parts = (summarise(table.values, panel) for panel, table in tables(backend, side))
+        return Table(functools.reduce(torch.add, parts), None)
 
-    def pullback(upstream: Tensor, rows: Tensor) -> tuple[Tensor]:
-        grad = torch.zeros_like(rows)
-        side = Batch(rows, groups, grad)
-        for panel in pieces:
-            table = backend.class_reduce(side, side, phi, reduction, panel)
-            with torch.enable_grad():
+    def twin(backend: Backend, side: Batch, _: Table, upstream: Tensor) -> None:
+        for panel, table in tables(backend, side):
+            with closed_forms.inner_graph():
                 values = table.values.detach().requires_grad_()
                 (weights,) = torch.autograd.grad(summarise(values, panel), values, upstream)
-            backend.class_reduce_grad(
-                side, side, phi, reduction, panel, table, weights.contiguous()
-            )
-        return (grad,)
+            weights = weights.contiguous()
+            backend.class_reduce_grad(side, side, phi, reduction, panel, table, weights)
 
-    side = Batch(rows, groups)
-    total = sum(
-        summarise(backend.class_reduce(side, side, phi, reduction, panel).values, panel)
-        for panel in pieces
-    )
-    return total, pullback, (rows,)
+    return _with_twin(batch, total, twin).clone()  # the caller may change it in place
+
+
+def reduce_blocks(
+    batch: Batch,
+    phi: Phi,
+    reduction: Reduction,
+    values: Callable[[Tensor, range], Tensor] = lambda table, panel: table,
+) -> Tensor:
+    """[K, K]: entry (a, c) sums, over the rows of class a, the `values` of their table for c."""
+    groups, everything = batch.groups, range(len(batch.rows))
+
+    def summarise(table: Tensor, panel: range) -> Tensor:
+        within = Groups.of_sizes(np.diff(groups.offsets.clip(panel.start, panel.stop)))
+        return closed_forms.sum_by_class(values(table, panel).T.contiguous(), within)
+
+    # With classes of a few rows, the whole table is little larger than the result.
+    if len(everything) <= 4 * len(groups):
+        return summarise(class_table(batch, phi, reduction), everything)
+    return sum_over_panels(batch, phi, reduction, summarise)
 
 
 def summed_minima(

@@ -10,8 +10,6 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from simkernels.batch import Array
-
 
 class NeedsFloat64(Exception):
     """Raised where float32 would be inaccurate. The call then starts again in float64."""
@@ -24,10 +22,10 @@ _PARALLEL = 0.999
 _unread: ContextVar[list[Tensor] | None] = ContextVar("simkernels_unread", default=None)
 
 
-def known_to_fail(failed: Array | bool) -> bool:
+def known_to_fail(failed: Tensor | bool) -> bool:
     """Whether any flag is set. Under `waiting_once` the answer is no, and they are read later."""
     if not isinstance(failed, Tensor):
-        return failed if isinstance(failed, bool) else bool(failed.any())
+        return failed
     unread = _unread.get()
     if unread is None:
         return bool(failed.any())

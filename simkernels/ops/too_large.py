@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from simkernels.batch import Labels, group, row_labels
-from simkernels.ops.call import working_dtype
-from simkernels.ops.compiled import outside_graph
+from simkernels.ops.entry import working_dtype
+from simkernels.ops.outside_graph import outside_graph
 
 _FOR_ROWS_BY_CLASSES = (
     "For a sum over it, sk.total_information holds no such matrix, and with per_class=True gives "
@@ -35,17 +35,17 @@ def explain(error: RuntimeError, shape: tuple[int, int], rows: Tensor, advice: s
 
 @outside_graph
 def matrix_by_class(
-    compute: Callable[[], Tensor], z: Tensor, labels: Labels | None, per_row: bool = False
+    compute: Callable[[], Tensor], z: Tensor, labels: Labels | None, by_row: bool = False
 ) -> Tensor:
-    """compute(), whose result is [K, K], or [N, K] with `per_row`."""
+    """compute(), whose result is [K, K], or [N, K] with `by_row`."""
     try:
         return compute()
     except RuntimeError as error:
         if _is_from_allocator(error):
             ids = row_labels(z.shape, labels)
             classes = len(group(ids)[1])
-            advice = _FOR_ROWS_BY_CLASSES if per_row else _FOR_CLASSES_BY_CLASSES
-            explain(error, (len(ids) if per_row else classes, classes), z, advice)
+            advice = _FOR_ROWS_BY_CLASSES if by_row else _FOR_CLASSES_BY_CLASSES
+            explain(error, (len(ids) if by_row else classes, classes), z, advice)
         raise
 
 

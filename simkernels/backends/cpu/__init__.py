@@ -14,8 +14,7 @@ from simkernels.backends.contract import Factoring, Gathered, PairWeights, Reduc
 from simkernels.backends.cpu.bfloat16 import suit_bfloat16
 from simkernels.backends.panels import total_by_panels
 from simkernels.backends.reference import whole_loss as whole_loss
-from simkernels.batch import Array, Batch, Integers, Scalar
-from simkernels.batch import group as group
+from simkernels.batch import Batch, Integers, Scalar
 from simkernels.similarity import Kind, Phi
 
 try:
@@ -55,11 +54,6 @@ def takes(tensor: Tensor) -> bool:
     return tensor.is_cpu
 
 
-def light(tensor: Tensor) -> Array:
-    """Between two kernels, a NumPy call on a small array takes a third of the time of torch's."""
-    return tensor.numpy()
-
-
 def gather(
     z: Tensor, order: Integers | None, unit_length: bool, with_grad: bool = False
 ) -> Gathered:
@@ -82,12 +76,6 @@ def scatter(
     kept, width = grad.shape
     out = grad.new_empty(size, width) if kept == size else grad.new_zeros(size, width)
     _KERNELS[grad.dtype].scatter(grad, scale, order, gathered.rows, gathered.inverse_lengths, out)
-    return out
-
-
-def transposed(table: Tensor) -> Tensor:
-    out = table.new_empty(table.shape[1], table.shape[0])
-    _KERNELS[table.dtype].transpose(table, out)
     return out
 
 

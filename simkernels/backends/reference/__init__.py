@@ -13,8 +13,7 @@ from simkernels.backends.reference.reductions import (
     row_reduce_grad,
     weighted_total,
 )
-from simkernels.backends.reference.rows import gather, light, scatter, transposed
-from simkernels.batch import group
+from simkernels.backends.reference.rows import gather, scatter
 
 __all__ = [
     "cholesky_logdet",
@@ -22,8 +21,6 @@ __all__ = [
     "class_reduce_grad",
     "contrast",
     "gather",
-    "group",
-    "light",
     "pairwise",
     "pairwise_grad",
     "ragged_logdet",
@@ -31,7 +28,6 @@ __all__ = [
     "row_reduce_grad",
     "scatter",
     "takes",
-    "transposed",
     "weighted_total",
     "whole_loss",
 ]

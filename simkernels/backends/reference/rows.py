@@ -7,10 +7,6 @@ from simkernels.backends.contract import Gathered
 from simkernels.batch import Integers, upload
 
 
-def light(tensor: Tensor) -> Tensor:
-    return tensor
-
-
 def gather(
     z: Tensor, order: Integers | None, unit_length: bool, with_grad: bool = False
 ) -> Gathered:
@@ -40,7 +36,3 @@ def scatter(
     if order is None:
         return grad
     return grad.new_zeros(size, grad.shape[1]).index_copy_(0, upload(order, grad), grad)
-
-
-def transposed(table: Tensor) -> Tensor:
-    return table.T.contiguous()

@@ -1,6 +1,5 @@
 """The contract on Triton kernels, for CUDA tensors. docs/gpu.md describes how they work."""
 
-from simkernels.backends.reference import group, light, transposed
 from simkernels.backends.triton.by_class import class_reduce, class_reduce_grad
 from simkernels.backends.triton.by_row import row_reduce, row_reduce_grad
 from simkernels.backends.triton.cholesky import cholesky_logdet
@@ -18,8 +17,6 @@ __all__ = [
     "class_reduce_grad",
     "contrast",
     "gather",
-    "group",
-    "light",
     "pairwise",
     "pairwise_grad",
     "ragged_logdet",
@@ -27,7 +24,6 @@ __all__ = [
     "row_reduce_grad",
     "scatter",
     "takes",
-    "transposed",
     "weighted_total",
     "whole_loss",
 ]

@@ -14,8 +14,8 @@ from simkernels.backends.closed_forms import add_up
 from simkernels.backends.panels import padded_rows, piece_entries, size_buckets
 from simkernels.backends.precision import for_full_products
 from simkernels.batch import Batch, Groups, Integers, Scalar, upload
+from simkernels.functions.pairs.class_pairs import PairFunction, pair_chunks
 from simkernels.ops.autograd import differentiable
-from simkernels.ops.class_pairs import PairFunction, pair_chunks
 from simkernels.ops.logdet import MAX_BLOCK_ROWS, Namer, class_name, singular, stack_logdets
 
 # Unions that copy no more entries than this are done sooner than a matrix is set up.

@@ -4,26 +4,20 @@ Grouping by label gives shapes that depend on the data. So a scalar is one opaqu
 groups, and returns the value with its gradient, and new labels change nothing in the graph.
 """
 
-import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, ParamSpec, Protocol, TypeVar, cast
+from typing import Any, Protocol, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from simkernels.objectives.call import Call, Pairing
 from simkernels.ops.autograd import Grads, first_order_only
-from simkernels.ops.call import Call, Pairing, working_dtype
+from simkernels.ops.entry import working_dtype
+from simkernels.ops.outside_graph import outside_graph
 from simkernels.settings import rebuild
 
-_P = ParamSpec("_P")
-_R = TypeVar("_R")
-
-_NOT_IN_ONE_GRAPH = (
-    "simkernels runs this call outside the graph. Only its scalar losses and measures, with the "
-    "labels as a tensor, an array or a flat list of numbers, compile with fullgraph=True."
-)
 _NOT_DESCRIBED = (
     "simkernels runs this call outside the graph, because a subclass in it holds state that the "
     "graph cannot carry. Keep that state in numbers, strings and flags, or use fullgraph=False."
@@ -78,24 +72,6 @@ def traceable(labels: Any) -> Any:
         if all(isinstance(label, int | float) for label in labels):
             return torch.tensor(labels, dtype=torch.float64, device="cpu")
     return labels
-
-
-def outside_graph(function: Callable[_P, _R], reason: str = _NOT_IN_ONE_GRAPH) -> Callable[_P, _R]:
-    """Makes torch.compile break its graph around `function`, and not trace it.
-
-    Applying torch.compiler.disable at import would load the compiler for every user.
-    """
-
-    def call(*args: _P.args, **kwargs: _P.kwargs) -> _R:
-        if not torch.compiler.is_compiling():
-            return function(*args, **kwargs)
-        torch._dynamo.graph_break(msg=reason)
-        result: _R = torch.compiler.disable(function)(*args, **kwargs)
-        return result
-
-    # The compiler counts recompiles by code object, so the wrapped functions must not share one.
-    call.__code__ = call.__code__.replace(co_name=function.__name__)
-    return functools.wraps(function)(call)
 
 
 def _run_eagerly(loss: Described, call: Call) -> Tensor:

@@ -16,7 +16,7 @@ from simkernels.backends.closed_forms import add_up, by_autograd
 from simkernels.backends.panels import size_buckets
 from simkernels.backends.reference.pairs import phi_values
 from simkernels.batch import Batch, Groups, Integers, Scalar, upload
-from simkernels.ops.class_pairs import PairFunction
+from simkernels.functions.pairs.class_pairs import PairFunction
 from simkernels.similarity import Kind, Phi
 
 

@@ -16,7 +16,7 @@ from simkernels.backends import on_backend, reference
 from simkernels.backends.failures import LaunchError, is_out_of_memory, warn_of_fallback
 from simkernels.backends.precision import allows_tf32
 from simkernels.batch import is_capturing
-from simkernels.ops.comparison import Inputs, converted, expect, outcome, shaken
+from simkernels.verify.comparison import Inputs, converted, expect, outcome, shaken
 
 #: A call's name and the class of its set function, if any: whatever decides the kernels it runs.
 Name: TypeAlias = tuple[str, type | None]

@@ -11,7 +11,7 @@ from torch import Tensor
 from simkernels.backends.closed_forms import widened
 from simkernels.backends.contract import PairWeights, Reduction
 from simkernels.batch import Batch, Groups, Scalar, group, upload
-from simkernels.ops.call import Call
+from simkernels.objectives.call import Call
 from simkernels.ops.reductions import weighted_total
 from simkernels.similarity import Phi
 

@@ -11,10 +11,10 @@ from simkernels.backends import backend_for
 from simkernels.backends.contract import PairWeights, Reduction
 from simkernels.backends.panels import Weigh, fixed_weights, larger_rows, panels
 from simkernels.batch import Batch, Scalar
-from simkernels.ops.call import Shard
+from simkernels.objectives.call import Shard
+from simkernels.objectives.sides import Sides
 from simkernels.ops.reductions import weighted_total
 from simkernels.ops.retry import NeedsFloat64, known_to_fail
-from simkernels.ops.sides import Sides
 from simkernels.similarity import Kind, Phi
 
 # Above the root of the smallest normal number, whatever underflowed is far too small to show.

@@ -1,16 +1,13 @@
-"""A loss's arguments as the user gave them, and the way to sides that are sorted by class."""
+"""A loss's arguments as the user gave them, and how its sets of rows are compared."""
 
 from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from simkernels import checks
-from simkernels.backends import backend_for
-from simkernels.backends.contract import Gathered
-from simkernels.batch import Groups, Integers, Labels, group, is_text, refuse_capture, sample_labels
+from simkernels.batch import Groups, Integers, Labels, is_text, refuse_capture, sample_labels
 
 #: The first set has the rows i. The columns j are all sets ("within"), the other sets ("across"),
 #: or keys and then negatives ("paired"), where key i is the one positive of row i.
@@ -50,9 +47,8 @@ class Call(NamedTuple):
         if self.pairing == "across":
             checks.reference(self.sets[0], self.sets[1], *self.labels)
 
-    def ids(self, lasting: bool = False) -> list[Integers]:
+    def ids(self, sets: Sequence[Tensor], lasting: bool = False) -> list[Integers]:
         """Each set's checked class numbers, one for each sample, on the host."""
-        sets = self.sets
         refuse_capture(sets[0])
         if self.pairing == "paired":
             pairs = np.arange(sets[0].shape[0])
@@ -68,39 +64,3 @@ class Call(NamedTuple):
                 "be on both sides."
             )
         return ids
-
-
-class Sorting:
-    """The way from one set to its sorted rows, and back. It holds no tensor."""
-
-    def __init__(self, z: Tensor, ids: Integers) -> None:
-        self.backend, self.shape = backend_for(z), z.shape
-        self.order, self.groups = group(ids.repeat(z.shape[1]) if z.dim() == 3 else ids)
-        self.size = self.shape[:-1].numel()
-
-    def gather(self, z: Tensor, unit_length: bool, with_grad: bool = False) -> Gathered:
-        return self.backend.gather(flat(z), self.order, unit_length, with_grad)
-
-    def scatter(self, scale: Tensor, grad: Tensor, rows: Tensor, lengths: Tensor | None) -> Tensor:
-        gathered = Gathered(rows, lengths, None, None)
-        grad = self.backend.scatter(grad, scale, gathered, self.order, self.size)
-        return grad if len(self.shape) == 2 else grad.view(self.shape)
-
-    def places(self) -> Integers:
-        """Each sorted row's place in a result by rows, which lists one view after another."""
-        if len(self.shape) == 2:
-            return self.order
-        return self.order % self.shape[1] * self.shape[0] + self.order // self.shape[1]
-
-
-def flat(z: Tensor) -> Tensor:
-    return z if z.dim() == 2 else z.flatten(0, 1)
-
-
-def working_dtype(z: Tensor) -> torch.dtype:
-    return torch.float64 if z.dtype == torch.float64 else torch.float32
-
-
-def guarded(result: Tensor, guard: Tensor | None) -> Tensor:
-    """NaN if a row was not finite. A kernel may not show it: RBF turns infinity into 0."""
-    return result if guard is None else result * guard

@@ -1,0 +1,1 @@
+"""Scalars that take their gradient in the forward pass. Every loss and scalar measure is one."""

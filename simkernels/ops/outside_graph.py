@@ -1,0 +1,33 @@
+"""Calls that torch.compile must not trace, since their shapes depend on the labels."""
+
+import functools
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
+
+import torch
+
+_P = ParamSpec("_P")
+_R = TypeVar("_R")
+
+_NOT_IN_ONE_GRAPH = (
+    "simkernels runs this call outside the graph. Only its losses and scalar measures, with the "
+    "labels as a tensor, an array or a flat list of numbers, compile with fullgraph=True."
+)
+
+
+def outside_graph(function: Callable[_P, _R], reason: str = _NOT_IN_ONE_GRAPH) -> Callable[_P, _R]:
+    """Makes torch.compile break its graph around `function`, and not trace it.
+
+    Applying torch.compiler.disable at import would load the compiler for every user.
+    """
+
+    def call(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+        if not torch.compiler.is_compiling():
+            return function(*args, **kwargs)
+        torch._dynamo.graph_break(msg=reason)
+        result: _R = torch.compiler.disable(function)(*args, **kwargs)
+        return result
+
+    # The compiler counts recompiles by code object, so the wrapped functions must not share one.
+    call.__code__ = call.__code__.replace(co_name=function.__name__)
+    return functools.wraps(function)(call)
