@@ -63,7 +63,7 @@ def mean_separation(
     checks.flag("weighted", weighted)
 
     def compute(batch: Batch) -> Tensor:
-        counts, means, _, _ = moments(batch.rows, batch.groups)
+        counts, means, _ = _centres(batch)
         weights = counts if weighted else torch.ones_like(counts)
         if per_pair:
             return pairwise(Phi(Kind.SQUARED_DISTANCE), means) * weights.outer(weights)
@@ -127,9 +127,15 @@ def _on_batch(
     return on_batch(name, compute, wide, labels, unit_length)
 
 
+def _centres(batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
+    """The classes' sizes, their means as seen from the first row, and the rows' residuals."""
+    found = moments(batch.rows, batch.groups)
+    return found.counts, found.means_from(found.anchors[:1]), found.residuals
+
+
 def _mahalanobis_pairs(batch: Batch, jitter: float) -> PairFunction:
     groups, width = batch.groups, batch.rows.shape[1]
-    counts, means, residuals, _ = moments(batch.rows, groups)
+    counts, means, residuals = _centres(batch)
 
     def values(source: Tensor, a: Integers, b: Integers) -> Tensor:
         first, second = upload(a, source), upload(b, source)

@@ -38,6 +38,7 @@ class Moments(NamedTuple):
     counts: Tensor  # [K]
     anchors: Tensor  # [K, d]: each class's first row, as a constant
     local_means: Tensor  # [K, d], measured from the anchors
+    residuals: Tensor  # [n, d]: each row less its class's mean
     scatters: Tensor  # [K]: the sum of the squared distances to a class's mean
 
     def means_from(self, origin: Tensor) -> Tensor:
@@ -52,7 +53,8 @@ def moments(rows: Tensor, groups: Groups) -> Moments:
     local = rows - anchors.index_select(0, classes)
     local_means = sum_by_class(local, groups) / counts[:, None]
     residuals = local - local_means.index_select(0, classes)
-    return Moments(counts, anchors, local_means, sum_by_class(residuals.square().sum(1), groups))
+    scatters = sum_by_class(residuals.square().sum(1), groups)
+    return Moments(counts, anchors, local_means, residuals, scatters)
 
 
 def covariance_roots(rows: Tensor, groups: Groups) -> Tensor:
