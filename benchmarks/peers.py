@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,44 +20,6 @@ def facility_location(z: Tensor, labels: Tensor, sizes: Tensor, members: Tensor 
     return dense.class_maxima(logits, z, labels, sizes, members).exp().sum()
 
 
-def nearest_members(z: Tensor, members: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
-    """The largest z_i . member + bias for each row, and that member's number: [N], [N]."""
-    if len(members) < 32:  # a maximum along so short an axis is slow unless it is the outer one
-        return torch.addmm(bias[:, None], members, z.T).max(0)
-    return torch.addmm(bias, z, members.T).max(1)
-
-
-class HandTunedFacilityLocation(torch.autograd.Function):
-    """A loop over classes finds the winners, and sparse products give their gradient.
-
-    The products are `embedding_bag`, which measured two to three times as fast as `torch.sparse`.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, z: Tensor, labels: Tensor) -> Tensor:
-        order, sizes = labels.argsort(), torch.bincount(labels)
-        bias = z.square().sum(1) / -2
-        classes = (t.index_select(0, order).split(sizes.tolist()) for t in (z, bias))
-        found = [nearest_members(z, *each) for each in zip(*classes, strict=True)]
-        best, within = (torch.stack(part, 1) for part in zip(*found, strict=True))  # [N, K]
-        similarities = best.add_(bias[:, None]).div_(TAU**2).exp_()
-        ctx.save_for_backward(z, order[within.add_(sizes.cumsum(0) - sizes)], similarities)
-        return similarities.sum()
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
-        z, winners, similarities = ctx.saved_tensors
-        n, k = winners.shape
-        product = partial(torch.nn.functional.embedding_bag, weight=z.detach(), mode="sum")
-        pairs, weights = winners.flatten(), similarities.flatten()
-        by_winner, wins = pairs.int().argsort(), torch.bincount(pairs, minlength=n)
-        pull = product(winners, per_sample_weights=similarities) + product(
-            by_winner // k, offsets=wins.cumsum(0) - wins, per_sample_weights=weights[by_winner]
-        )
-        totals = similarities.sum(1).index_add_(0, pairs, weights)
-        return pull.addcmul_(totals[:, None], z, value=-1).mul_(upstream / TAU**2), None
-
-
 def logdet_loop(z: Tensor, labels: Tensor) -> Tensor:
     terms = []
     for rows in z.index_select(0, labels.argsort()).split(torch.bincount(labels).tolist()):
@@ -69,6 +30,26 @@ def logdet_loop(z: Tensor, labels: Tensor) -> Tensor:
 
 def logdet_padded(z: Tensor, members: Tensor, real: Tensor) -> Tensor:
     return class_logdets(z, members, real).sum()
+
+
+def logdet_bucketed(z: Tensor, labels: Tensor) -> Tensor:
+    """Each class is padded only to the largest within a factor of two of its size."""
+    members, real = dense.padded_classes(labels)
+    sizes = real.sum(1)
+    levels, total = sizes.log2().ceil(), z.new_zeros(())
+    for level in levels.unique():
+        bucket = levels == level
+        largest = int(sizes[bucket].max())
+        total = total + logdet_padded(z, members[bucket, :largest], real[bucket, :largest])
+    return total
+
+
+def score_logdet_loop(z: Tensor, labels: Tensor) -> Tensor:
+    rows = z * 2**0.5
+    classes = rows.index_select(0, labels.argsort()).split(torch.bincount(labels).tolist())
+    return torch.stack([dense.gram_logdet(part) for part in classes]).sum() - dense.gram_logdet(
+        rows
+    )
 
 
 def as_matrices(z: Tensor) -> Tensor:

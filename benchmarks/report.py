@@ -7,8 +7,9 @@ import json
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
-from statistics import geometric_mean, median
+from statistics import geometric_mean
 from typing import Any
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -18,11 +19,12 @@ DOCS = ROOT / "docs" / "benchmarks"
 METHOD = """\
 Times are medians in milliseconds of forward plus backward through the public call, taken in \
 turns with the peers. Every contender's value and gradient is first checked against the \
-`reference` backend in float64. The speed-up is over the fastest form of autograd on the formula; \
-compiled forms have static shapes, and compile time is left out. The floor is the time of the \
-unavoidable multiply-adds at the matrix product's rate; SupCon can beat it where it keeps \
-its products between passes. Memory is the peak growth during a call. Skewed class sizes fall as \
-1 / rank."""
+`reference` backend in float64, except a peer's in bfloat16 or on an untuned shape. The strongest \
+peer may have its gradient written by hand; "autograd" is the fastest of those that do not. \
+Compiled forms have static shapes, and compile time is left out. In bfloat16 the peers run under \
+autocast. The floor is the time of the unavoidable multiply-adds at the best of these rates. \
+Memory is the peak growth during a call. Skewed class sizes fall as 1 / rank. "Against M" is a \
+second set of rows that needs no gradient."""
 
 
 @dataclass(frozen=True)
@@ -32,21 +34,19 @@ class Timing:
     shape: str
     ours: float
     peers: dict[str, float]
-    hand_tuned: list[str]
     floor: float | None
     peak_bytes: int | None
     best_peer_peak_bytes: int | None
 
     def speedups(self) -> dict[str, float]:
-        """Over the best form of autograd on the formula, and over each hand-tuned peer."""
-        plain = [time for name, time in self.peers.items() if name not in self.hand_tuned]
-        rivals = {"best plain form": min(plain)} if plain else {}
-        rivals |= {name: time for name, time in self.peers.items() if name in self.hand_tuned}
-        return {name: time / self.ours for name, time in rivals.items()}
+        plain = [time for name, time in self.peers.items() if not name.startswith("by hand")]
+        rivals = {"strongest peer": self.peers.values(), "autograd": plain}
+        return {name: min(times) / self.ours for name, times in rivals.items() if times}
 
 
 def describe(shape: dict[str, Any]) -> str:
-    notes = ["skewed" * shape["skewed"], shape["variant"].replace("_", " ")]
+    against = f"against {shape['m']}" * bool(shape["m"])
+    notes = [against, "skewed" * shape["skewed"], shape["variant"].replace("_", " ")]
     return ", ".join(["{n}, {d}, {k}".format(**shape), *filter(None, notes)])
 
 
@@ -59,7 +59,6 @@ def read_timings(run: dict[str, Any], kind: str = "speed") -> dict[str, list[Tim
                 describe(info["shape"]),
                 entry["stats"]["median"],
                 info["peer_seconds"],
-                info["hand_tuned"],
                 info["floor_seconds"],
                 info["peak_bytes"],
                 info["best_peer_peak_bytes"],
@@ -103,21 +102,25 @@ def speed_row(timing: Timing) -> dict[str, str]:
 
 
 def summary_rows(timings: dict[str, list[Timing]]) -> list[dict[str, str]]:
-    rows = []
-    for case, shapes in timings.items():
-        for rival in shapes[0].speedups():
-            ratios = {timing.shape: timing.speedups()[rival] for timing in shapes}
-            worst = min(ratios, key=ratios.__getitem__)
-            rows.append(
-                {
-                    "Case": case,
-                    "against": rival,
-                    "geometric mean": f"{geometric_mean(ratios.values()):.1f}×",
-                    "worst": f"{ratios[worst]:.1f}×",
-                    "at N, d, K": worst,
-                }
-            )
-    return rows
+    def row(case: str, shapes: list[Timing]) -> dict[str, str]:
+        ratios = {timing.shape: timing.speedups() for timing in shapes}
+        worst = min(ratios, key=lambda shape: ratios[shape]["strongest peer"])
+        means = {
+            f"vs {rival}": f"{geometric_mean(each[rival] for each in ratios.values()):.1f}×"
+            for rival in ratios[worst]
+        }
+        least = f"{ratios[worst]['strongest peer']:.1f}×"
+        return {"Case": case, **means, "worst": least, "at N, d, K": worst}
+
+    return [row(case, shapes) for case, shapes in timings.items() if shapes[0].peers]
+
+
+def product_rates(infos: list[dict[str, Any]]) -> str:
+    found = (info["product_rates"].items() for info in infos if info.get("kind") == "speed")
+    return "; ".join(
+        f"{dtype}, " + ", ".join(f"{name} {rate / 1e9:.0f}" for name, rate in rates.items())
+        for dtype, rates in dict(chain.from_iterable(found)).items()
+    )
 
 
 def sweep_rows(timings: dict[str, list[Timing]]) -> list[dict[str, str]]:
@@ -223,15 +226,20 @@ def markdown(run: dict[str, Any], picture: str | None = None) -> str:
     timings = read_timings(run)
     versions = "; ".join(f"{name} {value}" for name, value in setup["environment"].items())
     parts = [
-        f"# Speed and memory: {setup['device']}, {setup['dtype']}",
-        f"Measured by `make bench` on {setup['hardware']} with {setup['threads']} threads.",
+        f"# Speed and memory: {setup['device']}",
+        f"Measured by `make bench` on {setup['hardware']} with {setup['threads']} threads, "
+        f"in {setup['dtype']} unless a case says otherwise.",
         f"{versions}.",
     ]
     if timings:
-        rate = median(info["gemm_flops"] for info in infos if "gemm_flops" in info)
-        parts.append(f"A large matrix product ran at {rate / 1e9:.0f} GFLOP/s. {METHOD}")
+        parts.append(f"GFLOP/s of a large matrix product: {product_rates(infos)}. {METHOD}")
     if summary := summary_rows(timings):
-        parts += ["## Speed-up", table(summary)]
+        note = "Geometric means over each case's shapes. The worst is against the strongest peer."
+        parts += [
+            "## Speed-up",
+            f"{note} A case `with_mi` is timed against TI alone.",
+            table(summary),
+        ]
     if picture:
         parts.append(f"![Speed-up at each shape]({picture})")
     for case, shapes in timings.items():
@@ -272,7 +280,7 @@ def plot(timings: dict[str, list[Timing]], path: Path) -> None:
         panel.set_title(case)
         if len(rivals) > 1:
             panel.legend(fontsize=8, ncols=2, loc="upper center", bbox_to_anchor=(0.5, -0.06))
-    figure.suptitle("Speed-up over the fastest plain-torch form, by N, d, K")
+    figure.suptitle("Speed-up, by N, d, K")
     figure.savefig(path, dpi=110)
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
@@ -19,9 +19,11 @@ class Shape:
     k: int
     skewed: bool = False
     variant: str = ""  # another kind of input or of call; sweep.py lists them
+    m: int = 0  # the rows of a second set, which need no gradient
 
     def __str__(self) -> str:
         name = f"n{self.n}_d{self.d}_k{self.k}_{'skewed' if self.skewed else 'even'}"
+        name += f"_m{self.m}" * bool(self.m)
         return f"{name}_{self.variant}" if self.variant else name
 
     def class_sizes(self) -> Tensor:
@@ -35,14 +37,14 @@ class Shape:
         return sizes
 
     def batch(
-        self, device: str = "cpu", dtype: torch.dtype = torch.float32
+        self, device: str = "cpu", dtype: torch.dtype = torch.float32, seed: int = 0
     ) -> tuple[Tensor, Tensor]:
         """Unit-length rows around class centres, and their labels 0..K-1, shuffled.
 
         Squared distances are near 1 within a class and 2 between classes at any width, so no
         RBF similarity with tau near 1 underflows.
         """
-        generator = torch.Generator().manual_seed(0)
+        generator = torch.Generator().manual_seed(seed)
         labels = torch.repeat_interleave(self.class_sizes())
         labels = labels[torch.randperm(self.n, generator=generator)]
         if self.variant == "views":
@@ -56,6 +58,21 @@ class Shape:
         dtype = {"bfloat16": torch.bfloat16, "float64": torch.float64}.get(self.variant, dtype)
         z = (length * torch.nn.functional.normalize(rows)).to(device, dtype)
         return z.requires_grad_(), labels.to(device)
+
+    def with_references(self, device: str, dtype: torch.dtype) -> tuple[Tensor, ...]:
+        """The batch, and M other rows with their labels."""
+        references, names = replace(self, n=self.m).batch(device, dtype, seed=1)
+        return *self.batch(device, dtype), references.detach(), names
+
+    def pairs(self, device: str, dtype: torch.dtype) -> tuple[Tensor, ...]:
+        """N queries, a key near each, and M negatives if there are any."""
+        rows, others = (
+            replace(self, n=n).batch(device, dtype, n)[0].detach()
+            for n in (self.n, self.n + self.m)
+        )
+        noise = others[: self.n].roll(1, 1)
+        negatives = [others[self.n :].clone()] if self.m else []
+        return rows.requires_grad_(), (rows.detach() + noise).requires_grad_(), *negatives
 
 
 def trained_embeddings(labels: Tensor, width: int) -> Tensor:
@@ -99,6 +116,18 @@ MEASURE_SHAPES = (
     Shape(2048, 64, 100),
 )
 
+REFERENCE_SHAPES = (
+    Shape(128, 128, 100, m=65_536),
+    Shape(256, 768, 50, skewed=True, m=4096),
+    Shape(2048, 256, 1000, m=4096),
+)
+
+PAIR_SHAPES = (Shape(256, 768, 10), Shape(1024, 384, 100), Shape(4096, 128, 100))
+
 OP_SHAPES = (Shape(256, 16, 10), Shape(2048, 256, 50))
+
+BFLOAT16_SHAPES = tuple(
+    replace(shape, variant="bfloat16") for shape in (*LOSS_SHAPES, Shape(4096, 256, 100))
+)
 
 MEMORY_SHAPES = tuple(Shape(32_768, 128, k) for k in (10, 100, 1000, 16_384))

@@ -7,7 +7,7 @@ import random
 from collections.abc import Iterator
 from dataclasses import replace
 
-from benchmarks.cases import CASES, Case
+from benchmarks.cases import FLOAT32_CASES, Case
 from benchmarks.shapes import Shape
 
 VARIANTS = (
@@ -40,7 +40,9 @@ def suits(case: Case, shape: Shape) -> bool:
     is_op = "class_" in case.name or "block_" in case.name or "pairwise" in case.name
     if case.name == "cholesky_logdet":
         return 4 <= shape.d <= min(shape.n, 512) and shape.variant in ("float64", "no_grad")
-    if is_op and shape.variant in SCALAR_ONLY:
+    if (is_op or case.inputs is not Shape.batch) and shape.variant in SCALAR_ONLY:
+        return False
+    if "MemoryBank" in case.name and shape.variant == "large_norms":  # its peer's rows are unit
         return False
     if shape.variant in ("singletons", "one_class") and any(x in case.name for x in NEED_CLASSES):
         return False
@@ -55,21 +57,22 @@ def suits(case: Case, shape: Shape) -> bool:
             return False
         if case.name != "logdet_mi":  # no other visits all pairs
             return shape.n * (shape.d + largest) ** 2 <= MAX_MULTIPLY_ADDS and shape.k <= 2048
-    return shape.n**2 * (shape.d + 192) <= MAX_MULTIPLY_ADDS
+    return shape.n * (shape.n + shape.m) * (shape.d + 192) <= MAX_MULTIPLY_ADDS
 
 
-def draw_shape(draw: random.Random, variant: str) -> Shape:
+def draw_shape(draw: random.Random, case: Case, variant: str) -> Shape:
     n = 2 * log_uniform(draw, 16, 32_768)
     k = {"singletons": n, "one_class": 1, "giant_class": n // 8}.get(variant)
     k = k or log_uniform(draw, 2, n // 4)
-    return Shape(n, log_uniform(draw, 2, 4096), k, draw.random() < 0.3, variant)
+    m = log_uniform(draw, 2 * k, 131_072) if case.shapes[-1].m else 0
+    return Shape(n, log_uniform(draw, 2, 4096), k, draw.random() < 0.3, variant, m)
 
 
 def sweep(seed: int, rounds: int) -> Iterator[tuple[Case, Shape]]:
     """One shape for each case that has peers, in each round."""
     draw = random.Random(seed)
     for _ in range(rounds):
-        for case in (case for case in CASES if case.peers):
-            while not suits(case, shape := draw_shape(draw, draw.choice(VARIANTS))):
+        for case in (case for case in FLOAT32_CASES if case.peers):
+            while not suits(case, shape := draw_shape(draw, case, draw.choice(VARIANTS))):
                 pass
             yield replace(case, floor=None), shape
