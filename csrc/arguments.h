@@ -20,7 +20,7 @@ inline void require(bool holds, const char* message) {
 
 // The names that tensors are read through. They live as long as the interpreter.
 struct Torch {
-  py::handle tensor, float32, float64, int32;
+  py::handle tensor, float32, float64, bfloat16, int32;
   py::handle shape, dtype, is_cpu, is_contiguous, is_neg, data_ptr;
 
   void load() {
@@ -28,15 +28,15 @@ struct Torch {
       return py::object(py::module_::import("torch").attr(name)).release();
     };
     const auto name = PyUnicode_InternFromString;
-    *this = {member("Tensor"), member("float32"), member("float64"), member("int32"),
-             name("shape"),    name("dtype"),     name("is_cpu"),    name("is_contiguous"),
-             name("is_neg"),   name("data_ptr")};
+    *this = {member("Tensor"),      member("float32"), member("float64"), member("bfloat16"),
+             member("int32"),       name("shape"),     name("dtype"),     name("is_cpu"),
+             name("is_contiguous"), name("is_neg"),    name("data_ptr")};
   }
 
   template <class T>
   py::handle dtype_of() const {
     if constexpr (std::is_floating_point_v<T>) return sizeof(T) == 4 ? float32 : float64;
-    return int32;
+    return sizeof(T) == 2 ? bfloat16 : int32;
   }
 };
 

@@ -187,20 +187,17 @@ void bind(py::module_ module) {
   module.def("gather", [](Tensor z, OptionalArray order, Tensor rows, Tensor inverse_lengths,
                           Tensor zeros) {
     const Gathered<T> gathered = gathered_of<T>(rows, order, inverse_lengths, z.shape(0));
-    return call(&K::gather, entries<T>(z, {z.shape(0), gathered.width}), gathered,
-                optional<T>(zeros, {gathered.count, gathered.width}));
+    const Shape shape = {z.shape(0), gathered.width};
+    T* to_clear = optional<T>(zeros, {gathered.count, gathered.width});
+    return z.dtype.is(torch.bfloat16)
+               ? call(&K::gather_bfloat16, entries<Bfloat16>(z, shape), gathered, to_clear)
+               : call(&K::gather, entries<T>(z, shape), gathered, to_clear);
   });
   module.def("scatter", [](Tensor grad, Tensor scale, OptionalArray order, Tensor rows,
                            Tensor inverse_lengths, Tensor out) {
     const Gathered<T> gathered = gathered_of<T>(rows, order, inverse_lengths, out.shape(0));
     call(&K::scatter, entries<T>(grad, {gathered.count, gathered.width}), *entries<T>(scale, {}),
          gathered, entries<T>(out, {out.shape(0), gathered.width}));
-  });
-  module.def("transpose", [](Tensor table, Tensor out) {
-    const int64_t rows = table.shape(0), columns = table.shape(1);
-    const T* from = entries<T>(table, {rows, columns});
-    T* to = entries<T>(out, {columns, rows});
-    if (rows && columns) call(&K::transpose, from, rows, columns, to);
   });
   module.def("pairwise", [](Tensor x, Tensor y, PhiTuple phi, Tensor values) {
     const Rows<T> first = rows_of<T>(x), second = y ? rows_of<T>(y) : first;

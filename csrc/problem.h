@@ -11,6 +11,8 @@ namespace simkernels {
 enum class Kind { kDot, kSquaredDistance, kDistance, kRbf };
 enum class Reduction { kSum, kMax, kLogSumExp };
 
+using Bfloat16 = uint16_t;  // the high half of a float
+
 struct Phi {
   Kind kind;
   double gain, decay;
@@ -92,8 +94,8 @@ struct Factoring {
 template <class T>
 struct Kernels {
   bool (*gather)(Team, const T* source, Gathered<T>, T* zeros);  // whether all rows are finite
+  bool (*gather_bfloat16)(Team, const Bfloat16* source, Gathered<T>, T* zeros);
   void (*scatter)(Team, const T* grad, T scale, Gathered<T>, T* source_grad);
-  void (*transpose)(Team, const T* table, int64_t rows, int64_t columns, T* out);
   void (*pairwise)(Team, Rows<T> x, const Rows<T>* y, Phi, T* values);
   void (*pairwise_grad)(Team, Rows<T> x, const Rows<T>* y, Phi, const T* values, const T* upstream);
   void (*row_reduce)(Team, Rows<T>, Classes, Phi, Reduction, Memo<T>, T* values);

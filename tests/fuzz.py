@@ -194,6 +194,7 @@ def group(case: Case) -> None:
 def gather(case: Case) -> None:
     size, unit_length = case.size(), case.random() < 0.5
     z = case.rows(size)
+    z = z.bfloat16() if case.dtype == torch.float32 and case.random() < 0.4 else z
     order = np.array(case.sample(range(size), case.choice([size, size // 2])), np.int64)
     order = case.choice([order, order, None])
     got = case.run(cpu.gather, z, order, unit_length, case.random() < 0.5)

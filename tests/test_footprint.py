@@ -48,6 +48,13 @@ with sk.use_backend("cpu"):
         for classes in (100, n // 2):
             run(call, n, classes)
             growth[f"{call}, {classes} classes"] = peak() - start
+    x, y = (torch.randn(n, 4, requires_grad=True) for _ in range(2))
+    for loss in (sk.GraphCutLoss(), sk.FacilityLocationLoss(), sk.SupConLoss()):
+        loss(x, torch.arange(n) // 2, ref_emb=y, ref_labels=torch.arange(n) // 2).backward()
+        growth[f"{loss} with ref_emb"] = peak() - start
+    for loss in (sk.InfoNCELoss(), sk.InfoNCELoss(symmetric=True)):
+        loss(x, y).backward()
+        growth[str(loss)] = peak() - start
 print(json.dumps(growth))
 """
 

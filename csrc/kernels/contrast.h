@@ -185,6 +185,9 @@ class Contrast {
     const int64_t n = x_.rows.count, longest = walk_.blocks[0].size();
     const double entries = double(std::min(n, panel_blocks * longest)) * column_count_;
     if (entries > std::max(1048576.0, 4.0 * (n + column_count_) * x_.rows.width)) return;
+    // Below this width, a product takes less time than a round trip through fresh memory.
+    constexpr int kWideRows = 192;
+    if (entries * sizeof(T) > kMaxReusedBytes && Packed<T>::depth_of(x_.rows) < kWideRows) return;
     kept_.stride = odd_stride<T>(round_up(longest, kColumnUnit<T>));
     int64_t rows = 0;
     for (int64_t b = walk_.columns.begin; b < walk_.columns.end; ++b) {

@@ -23,6 +23,7 @@ struct DenseWalk {
 template <class T>
 void pairwise(Team team, Rows<T> x, const Rows<T>* y, Phi phi, T* values) {
   DenseWalk<T> dense(team, x, y, phi);
+  prefer_huge_pages(values, x.count * dense.columns);
   dense.walk.pack(dense.across);
   dense.walk.run_in_any_order(dense.down, dense.across, [&](Tile<T>& tile, int) {
     tile.compute();

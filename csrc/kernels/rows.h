@@ -39,7 +39,7 @@ T gather_extreme_row(const T* from, int64_t width, bool unit_length, T* to) {
   }
   if (!finite || !unit_length || peak < std::numeric_limits<T>::min()) {
     const T inverse = finite ? 0 : std::numeric_limits<T>::quiet_NaN();
-    if (to != from) scale_row(from, unit_length ? inverse : 1, width, to);
+    if (to != from || unit_length) scale_row(from, unit_length ? inverse : 1, width, to);
     return inverse;
   }
   for (int64_t k = 0; k < width; ++k) to[k] = from[k] / peak;
@@ -57,8 +57,24 @@ SK_INLINE T gather_row(const T* from, int64_t width, bool unit_length, T* to) {
     return gather_extreme_row(from, width, unit_length, to);
   }
   const T scale = unit_length ? 1 / std::sqrt(squared) : 1;
-  if (to != from) scale_row(from, scale, width, to);
+  if (to != from || unit_length) scale_row(from, scale, width, to);
   return scale;
+}
+
+template <class T>
+SK_INLINE const T* widened(const T* row, int64_t, T*) {
+  return row;
+}
+
+template <class T>
+SK_INLINE const T* widened(const Bfloat16* __restrict row, int64_t width, T* __restrict to) {
+  for (int64_t k = 0; k < width; ++k) {
+    const uint32_t bits = uint32_t(row[k]) << 16;
+    float entry;
+    std::memcpy(&entry, &bits, sizeof entry);
+    to[k] = entry;
+  }
+  return to;
 }
 
 // Moving an entry through memory takes as long as several multiply-adds.
@@ -66,13 +82,14 @@ inline Team team_for_entries(Team team, int64_t entries) { return team.for_work(
 
 // Calls visit(i, place) for each row of the run. `source` is fetched ahead, since the order is
 // random.
-template <bool kForWriting, class T, class Visit>
-SK_INLINE void for_gathered_rows(Gathered<T> gathered, Range run, const T* source, Visit visit) {
+template <bool kForWriting, class T, class Source, class Visit>
+SK_INLINE void for_gathered_rows(Gathered<T> gathered, Range run, const Source* source,
+                                 Visit visit) {
   constexpr int kRowsAhead = 4, kMaxBytesAhead = 8 * kCacheLine;
-  const int64_t bytes = std::min<int64_t>(gathered.width * sizeof(T), kMaxBytesAhead);
+  const int64_t bytes = std::min<int64_t>(gathered.width * sizeof(Source), kMaxBytesAhead);
   for (int64_t i = run.begin; i < run.end; ++i) {
     if (gathered.order && i + kRowsAhead < run.end) {
-      const T* ahead = source + gathered.order[i + kRowsAhead] * gathered.width;
+      const Source* ahead = source + gathered.order[i + kRowsAhead] * gathered.width;
       for (int64_t byte = 0; byte < bytes; byte += kCacheLine) {
         __builtin_prefetch(reinterpret_cast<const char*>(ahead) + byte, kForWriting);
       }
@@ -81,14 +98,18 @@ SK_INLINE void for_gathered_rows(Gathered<T> gathered, Range run, const T* sourc
   }
 }
 
-template <class T>
-bool gather(Team team, const T* source, Gathered<T> gathered, T* zeros) {
+template <class T, class Source>
+bool gather(Team team, const Source* source, Gathered<T> gathered, T* zeros) {
   const int64_t width = gathered.width;
+  if (static_cast<const void*>(source) != gathered.rows)
+    prefer_huge_pages(gathered.rows, gathered.count * width);
+  if (zeros) prefer_huge_pages(zeros, gathered.count * width);
   std::atomic<bool> finite{true};
   team_for_entries(team, gathered.count * width).for_runs(gathered.count, [&](Range run) {
     for_gathered_rows<false>(gathered, run, source, [&](int64_t i, int64_t place) SK_LAMBDA {
-      const T inverse = gather_row(source + place * width, width,
-                                   gathered.inverse_lengths != nullptr, gathered.rows + i * width);
+      T* to = gathered.rows + i * width;
+      const T inverse = gather_row(widened(source + place * width, width, to), width,
+                                   gathered.inverse_lengths != nullptr, to);
       if (std::isnan(inverse)) finite = false;
       if (gathered.inverse_lengths) gathered.inverse_lengths[i] = inverse;
     });
@@ -100,6 +121,7 @@ bool gather(Team team, const T* source, Gathered<T> gathered, T* zeros) {
 template <class T>
 void scatter(Team team, const T* grad, T scale, Gathered<T> gathered, T* source_grad) {
   const int64_t width = gathered.width;
+  prefer_huge_pages(source_grad, gathered.count * width);
   team_for_entries(team, gathered.count * width).for_runs(gathered.count, [&](Range run) {
     for_gathered_rows<true>(gathered, run, source_grad, [&](int64_t i, int64_t place) SK_LAMBDA {
       const T *from = grad + i * width, *row = gathered.rows + i * width;
@@ -110,27 +132,5 @@ void scatter(Team team, const T* grad, T scale, Gathered<T> gathered, T* source_
         store(to + k, (load(from + k, lanes) - along * load(row + k, lanes)) * factor, lanes);
       });
     });
-  });
-}
-
-// Turns a table by class into one by row, or back. torch takes as long for that as for the table.
-template <class T>
-void transpose_table(Team team, const T* table, int64_t rows, int64_t columns, T* out) {
-  constexpr int kSide = 2 * kCacheLine / sizeof(T);
-  const int64_t down = divide_up(rows, kSide);
-  team_for_entries(team, rows * columns).for_runs(down * divide_up(columns, kSide), [&](Range run) {
-    for (int64_t patch = run.begin; patch < run.end; ++patch) {
-      const int64_t top = patch % down * kSide, left = patch / down * kSide;
-      const Matrix<T> from{const_cast<T*>(table) + top * columns + left, columns};
-      const Matrix<T> to{out + left * rows + top, rows};
-      const int64_t height = std::min<int64_t>(kSide, rows - top),
-                    width = std::min<int64_t>(kSide, columns - left);
-      const int64_t whole_height = height - height % kLanes<T>,
-                    whole_width = width - width % kLanes<T>;
-      transpose(from, whole_height, whole_width, to);
-      for (int64_t i = 0; i < height; ++i) {
-        for (int64_t j = i < whole_height ? whole_width : 0; j < width; ++j) to[j][i] = from[i][j];
-      }
-    }
   });
 }

@@ -5,6 +5,19 @@ constexpr int kCacheLine = 64;
 constexpr int64_t divide_up(int64_t size, int64_t unit) { return (size + unit - 1) / unit; }
 constexpr int64_t round_up(int64_t size, int64_t unit) { return divide_up(size, unit) * unit; }
 
+// For memory that is about to be written for the first time. In small pages, faulting in a bank of
+// rows takes as long as multiplying it by a batch. NumPy asks for the same from the same size on.
+template <class T>
+void prefer_huge_pages([[maybe_unused]] T* start, [[maybe_unused]] int64_t count) {
+#if defined(MADV_HUGEPAGE)
+  constexpr uintptr_t kHugePage = 2 << 20;
+  const uintptr_t first = round_up(reinterpret_cast<uintptr_t>(start), kHugePage);
+  if (count * sizeof(T) < 2 * kHugePage) return;
+  const uintptr_t end = reinterpret_cast<uintptr_t>(start + count) / kHugePage * kHugePage;
+  madvise(reinterpret_cast<void*>(first), end - first, MADV_HUGEPAGE);
+#endif
+}
+
 // Grows on demand. Its contents start unset, and are lost when it grows.
 template <class T>
 class Buffer {
@@ -13,6 +26,7 @@ class Buffer {
     if (count > capacity_) {
       // Aligning by hand is several times quicker than an aligned allocation.
       memory_.reset(new T[count + kSlack]);
+      prefer_huge_pages(memory_.get(), count);
       capacity_ = count;
     }
     T* start = memory_.get() + -reinterpret_cast<uintptr_t>(memory_.get()) % kCacheLine / sizeof(T);
@@ -32,6 +46,8 @@ class Buffer {
   int64_t capacity_ = 0;
 };
 
+constexpr int64_t kMaxReusedBytes = 16 << 20;
+
 // A Buffer that leaves its memory to the thread's next one. The allocator hands blocks of this size
 // back to the system, and faulting them in again can take as long as a small batch's whole product.
 // Each `Owner` has a spare of its own.
@@ -41,9 +57,8 @@ class ReusedBuffer {
   ReusedBuffer() : buffer_(std::exchange(spare(), {})) {}
   ReusedBuffer(const ReusedBuffer&) = delete;
   ~ReusedBuffer() {
-    constexpr int64_t kMaxKeptBytes = 16 << 20;
     const int64_t bytes = buffer_.capacity() * sizeof(T);
-    if (bytes <= kMaxKeptBytes && buffer_.capacity() > spare().capacity())
+    if (bytes <= kMaxReusedBytes && buffer_.capacity() > spare().capacity())
       spare() = std::move(buffer_);
   }
   T* reserve(int64_t count) { return buffer_.reserve(count); }

@@ -1,7 +1,7 @@
 // Takes one block of rows at a time past all the columns of other sides.
 //
-// The columns may be a bank of many times more rows, so it is they that the threads share out, and
-// no copy of them is ever held: a thread packs each block just before it needs it.
+// The columns may be a bank of many times more rows, so it is they that the threads share out.
+// For a few rows no copy of them is held: a thread packs each block just before it needs it.
 
 template <class T>
 class Sweep : public Walk<T> {
@@ -46,6 +46,11 @@ class Sweep : public Walk<T> {
   // in order, and has its own copy of the rows' gradient, so every run gives the same bits.
   template <class Visit>
   void sweep(Range across, Pass pass, const Visit& visit) {
+    constexpr int kBlocksThatRepayACopy = 3;
+    if (pass.packs && rows.size() >= kBlocksThatRepayACopy &&
+        !std::exchange(holds_columns_, true)) {
+      this->pack_into(column_memory_, columns, {});
+    }
     for (int64_t a = across.begin; a < across.end; ++a) {
       const Rows<T> source = this->blocks[a].source;
       const bool has_copies = pass.adds_gradient && source.grad && this->workers() > 1;
@@ -59,12 +64,7 @@ class Sweep : public Walk<T> {
         const Range run = run_of(worker);
         for (int64_t b = run.begin; b < run.end; ++b) {
           Block<T>& block = this->blocks[b];
-          if (pass.packs) {
-            T* memory = scratch_[worker].packed.reserve(Packed<T>::entries(block.source));
-            block.packed.fill(memory, block.source, this->centre_, false, pass.adds_gradient);
-          } else {
-            block.packed.borrow(block.source);
-          }
+          if (!holds_columns_) prepare(block, pass, scratch_[worker].packed);
           visit(this->start_tile(block, own, worker), worker);
           this->team_.stop_if_asked();
         }
@@ -74,6 +74,12 @@ class Sweep : public Walk<T> {
   }
 
  private:
+  void prepare(Block<T>& block, Pass pass, Buffer<T>& buffer) const {
+    if (!pass.packs) return block.packed.borrow(block.source);
+    T* memory = buffer.reserve(Packed<T>::entries(block.source));
+    block.packed.fill(memory, block.source, this->centre_, false, pass.adds_gradient);
+  }
+
   void add_copies(Rows<T> target) const {
     const int64_t entries = target.count * target.width;
     team_for_entries(this->team_, entries).for_runs(entries, [&](Range run) {
@@ -91,6 +97,8 @@ class Sweep : public Walk<T> {
   std::vector<int64_t> starts_;  // how many columns come before each block
   int64_t count_ = 0;
   std::vector<Scratch> scratch_;
+  bool holds_columns_ = false;
+  ReusedBuffer<T, Sweep> column_memory_;
 };
 
 // For each class of y, the number of x's class with the same label, or -1.

@@ -14,6 +14,8 @@
 #include <utility>
 #include <vector>
 
+#include <sys/mman.h>
+
 #if defined(__SANITIZE_ADDRESS__)
 #include <sanitizer/asan_interface.h>
 #endif
@@ -59,11 +61,10 @@ namespace {
 #include "logdet.h"
 
 template <class T>
-constexpr Kernels<T> kKernels{gather<T>,          scatter<T>,       transpose_table<T>,
-                              pairwise<T>,        pairwise_grad<T>, row_reduce<T>,
-                              row_reduce_grad<T>, class_reduce<T>,  class_reduce_grad<T>,
-                              sum_total<T>,       max_total<T>,     cross_total<T>,
-                              contrast<T>,        ragged_logdet<T>, cholesky_logdet<T>};
+constexpr Kernels<T> kKernels{
+    gather<T, T>,  gather<T, Bfloat16>, scatter<T>,      pairwise<T>,          pairwise_grad<T>,
+    row_reduce<T>, row_reduce_grad<T>,  class_reduce<T>, class_reduce_grad<T>, sum_total<T>,
+    max_total<T>,  cross_total<T>,      contrast<T>,     ragged_logdet<T>,     cholesky_logdet<T>};
 
 }  // namespace
 

@@ -45,18 +45,8 @@ class Walk {
   // Call once all blocks are added. Those that will lie across a tile's product need more work.
   void pack(Range across) {
     if (blocks.empty()) return;
-    starts_.assign(1, 0);
-    for (const Block<T>& block : blocks) {
-      starts_.push_back(starts_.back() + Packed<T>::entries(block.source));
-    }
-    T* memory = packed_memory_.reserve(starts_.back());
     centre_ = phi_.kind == Kind::kDot ? nullptr : rough_centre();
-    team_for_entries(team_, starts_.back()).for_runs(blocks.size(), [&](Range run) {
-      for (int64_t b = run.begin; b < run.end; ++b) {
-        blocks[b].packed.fill(memory + starts_[b], blocks[b].source, centre_,
-                              across.begin <= b && b < across.end);
-      }
-    });
+    pack_into(packed_memory_, {0, int64_t(blocks.size())}, across);
   }
 
   bool has_moderate_phi() const {
@@ -117,6 +107,21 @@ class Walk {
   Tile<T>& start_tile(const Block<T>& down, const Block<T>& across, int worker) {
     tiles_[worker].tile.start(down, across, phi_);
     return tiles_[worker].tile;
+  }
+
+  template <class Memory>
+  void pack_into(Memory& buffer, Range range, Range across) {
+    starts_.assign(1, 0);
+    for (int64_t b = range.begin; b < range.end; ++b) {
+      starts_.push_back(starts_.back() + Packed<T>::entries(blocks[b].source));
+    }
+    T* memory = buffer.reserve(starts_.back());
+    team_for_entries(team_, starts_.back()).for_runs(range.size(), [&](Range run) {
+      for (int64_t b = range.begin + run.begin; b < range.begin + run.end; ++b) {
+        blocks[b].packed.fill(memory + starts_[b - range.begin], blocks[b].source, centre_,
+                              across.begin <= b && b < across.end);
+      }
+    });
   }
 
   Team team_;

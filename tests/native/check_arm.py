@@ -88,14 +88,13 @@ class Bindings:
         return self.server.call(kernel, self.dtype, *fields)
 
     def gather(self, z, order, out, inverse_lengths, zeros):
-        return self.call("gather", z, order, out, inverse_lengths, *out.shape, zeros)
+        kernel = "gather_bfloat16" if z.dtype == torch.bfloat16 else "gather"
+        z = z.view(torch.int16) if z.dtype == torch.bfloat16 else z
+        return self.call(kernel, z, order, out, inverse_lengths, *out.shape, zeros)
 
     def scatter(self, grad, scale, order, z, inverse_lengths, out):
         scale = scale.numpy().tobytes()
         self.call("scatter", grad, scale, order, z, inverse_lengths, *z.shape, out)
-
-    def transpose(self, table, out):
-        self.call("transpose", table, *table.shape, out)
 
     def pairwise(self, x, y, phi, values):
         self.call("pairwise", *rows(x), None if y is None else rows(y), *phi_of(phi), values)

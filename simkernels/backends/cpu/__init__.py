@@ -57,17 +57,21 @@ def takes(tensor: Tensor) -> bool:
 def gather(
     z: Tensor, order: Integers | None, unit_length: bool, with_grad: bool = False
 ) -> Gathered:
-    if z.dtype not in _KERNELS:
+    if z.dtype not in _KERNELS and z.dtype != torch.bfloat16:
         z = z.float()
     z = (z.resolve_neg() if z.is_neg() else z).contiguous()
     size, width = z.shape
     if order is not None:
         size = len(order)
-    rows = z.new_empty(size, width) if unit_length or order is not None else z
-    inverse_lengths = z.new_empty(size) if unit_length else None
-    grad = z.new_empty(size, width) if with_grad else None
-    finite = _KERNELS[z.dtype].gather(z, order, rows, inverse_lengths, grad)
-    return Gathered(rows, inverse_lengths, None if finite else z.new_full((), math.nan), grad)
+    rows = z
+    if z.dtype == torch.bfloat16:
+        rows = z.new_empty(size, width, dtype=torch.float32)
+    elif unit_length or order is not None:
+        rows = z.new_empty(size, width)
+    inverse_lengths = rows.new_empty(size) if unit_length else None
+    grad = rows.new_empty(size, width) if with_grad else None
+    finite = _KERNELS[rows.dtype].gather(z, order, rows, inverse_lengths, grad)
+    return Gathered(rows, inverse_lengths, None if finite else rows.new_full((), math.nan), grad)
 
 
 def scatter(
