@@ -34,12 +34,14 @@ def table_total(
     batch: Batch, phi: Phi, reduction: Reduction, summarise: Callable[[Tensor, range], Tensor]
 ) -> Scalar:
     """A scalar `sum_over_panels` as a term, which computes each table only once."""
-    parts = []
+    parts: list[Scalar] = []
 
     def slopes(table: Tensor, panel: range) -> Tensor:
         weights = torch.zeros_like(table)
         wanted = None if batch.grad is None else weights
-        parts.append(by_autograd(lambda leaf: summarise(leaf, panel), table, wanted))
+        part = by_autograd(lambda leaf: summarise(leaf, panel), table, wanted)
+        # A small tensor that outlives its panel keeps the heap from reusing the panel's memory.
+        parts.append(part.item() if part.is_cpu else part)
         return weights
 
     weighted_total(batch, batch, phi, reduction, slopes)  # for its gradient
