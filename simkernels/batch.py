@@ -246,7 +246,7 @@ def _shape_advice(shape: tuple[int, ...], array: NDArray[Any], names: tuple[str,
         )
     return advice or (
         " Several labels to a row are not supported. To make each combination of them a class, "
-        f"pass torch.as_tensor({name}).unique(dim=0, return_inverse=True)[1]."
+        f"pass [str(row) for row in torch.as_tensor({name}).tolist()]."
     )
 
 

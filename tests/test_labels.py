@@ -69,6 +69,13 @@ def test_the_advice_on_a_shape_gives_the_right_number(topic):
     assert_close(got, literal.supcon_loss(Z, LABELS), 1e-10)
 
 
+def test_the_advice_on_combinations_names_them_alike_in_every_batch():
+    z, labels = SHAPES["combination"]
+    rest = LABELS != 1
+    names = advised(z, labels, "combination")[1]
+    assert advised(z[rest], labels[rest], "combination")[1] == np.array(names)[rest].tolist()
+
+
 def test_embeddings_in_place_of_labels_are_sent_to_info_nce():
     with pytest.raises(ValueError, match=r"InfoNCELoss\(symmetric=True\)\(images, texts\)"):
         sk.SupConLoss()(Z, Z.flip(0).requires_grad_())
