@@ -27,7 +27,9 @@ def recall() -> float:
     scores = sk.ops.pairwise_similarity(
         upper(tops[test]), lower(bottoms[test]), similarity=sk.Cosine()
     )
-    return (scores.topk(10).indices == torch.arange(len(test))[:, None]).any(1).float().mean().item()
+    return (
+        (scores.topk(10).indices == torch.arange(len(test))[:, None]).any(1).float().mean().item()
+    )
 
 
 print(f"recall before: {recall():.3f}")

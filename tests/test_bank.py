@@ -94,6 +94,14 @@ def test_evaluation_reads_the_bank_and_leaves_it_as_it_is():
     assert len(stored(bank)) == 12
 
 
+def test_a_bank_that_was_first_filled_in_inference_mode_still_trains():
+    bank = sk.MemoryBank(FOUR[0], SIZE)
+    with torch.inference_mode():
+        bank(*batch(0))
+    bank(*batch(1)).backward()
+    assert len(stored(bank)) == 12
+
+
 def test_a_name_means_one_class_in_all_calls():
     by_name, by_number = sk.MemoryBank(FOUR[0]), sk.MemoryBank(FOUR[0])
     for z, labels in map(batch, range(3)):

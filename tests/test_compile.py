@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import calls
 import literal
+import numpy as np
 import pytest
 import torch
 from accuracy import Expected, assert_close, assert_matches_formula, upstream_for
@@ -374,8 +375,9 @@ def test_an_error_names_its_cause(cause, fullgraph):
         compiled(GRAPH_CUT.run, fullgraph=fullgraph)(*BAD_ARGUMENTS[cause])
 
 
-def test_class_names_run_outside_the_graph():
-    got = compiled(GRAPH_CUT.run, fullgraph=False)(Z, ["cat", "dog", "eel"] * 4)
+@pytest.mark.parametrize("container", [list, np.array])
+def test_class_names_run_outside_the_graph(container):
+    got = compiled(GRAPH_CUT.run, fullgraph=False)(Z, container(["cat", "dog", "eel"] * 4))
     assert_close(got, GRAPH_CUT.formula(Z, LABELS), 1e-10)
 
 

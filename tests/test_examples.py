@@ -36,9 +36,14 @@ def assert_learns_the_digits(output: str) -> None:
     assert before < 0.92 < 0.95 < after
 
 
-@pytest.mark.parametrize("name", ["mixed_precision.py", "metric_learning.py"])
+@pytest.mark.parametrize("name", ["mixed_precision.py", "metric_learning.py", "memory_bank.py"])
 def test_a_single_process_example_learns_the_digits(run, name):
     assert_learns_the_digits(run(name))
+
+
+def test_the_two_towers_learn_to_match_halves_of_digits(run):
+    before, after = before_and_after("recall", run("two_towers.py"))
+    assert before < 0.1 < 0.8 < after
 
 
 def test_the_torchrun_example_learns_the_digits():

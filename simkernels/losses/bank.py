@@ -1,5 +1,6 @@
 """A loss that also compares each batch with the rows of earlier ones."""
 
+import contextlib
 from typing import Any, ClassVar
 
 import torch
@@ -85,10 +86,12 @@ class MemoryBank(Configured, nn.Module):
             call = call._replace(sets=sets, labels=[ids, self.labels])
         value = self.loss.run(call)
         if self.training:
-            if self.loss.is_by_row or (not is_compiling and is_on_trial(embeddings)):
-                # Then the backward pass may read the bank again, so it must stay as it is.
-                self.rows, self.labels = self.rows.clone(), self.labels.clone()
-            self._store(embeddings.detach(), ids)
+            # Buffers that are made in inference mode could not be changed outside it.
+            with contextlib.nullcontext() if is_compiling else torch.inference_mode(False):
+                if self.loss.is_by_row or (not is_compiling and is_on_trial(embeddings)):
+                    # Then the backward pass may read the bank again, so it must stay as it is.
+                    self.rows, self.labels = self.rows.clone(), self.labels.clone()
+                self._store(embeddings.detach(), ids)
         return value
 
     def _numbered(self, embeddings: Tensor, labels: Labels | None) -> Tensor:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from simkernels.batch import Groups, group
 from simkernels.losses.base import Loss, labelled_call
 from simkernels.losses.infonce import InfoNCELoss, paired_call
-from simkernels.losses.ranks import Ranks, report_bad_input
+from simkernels.losses.ranks import Ranks, gather, report_bad_input
 from simkernels.losses.training import GraphCutLoss, LogDetLoss
 from simkernels.objectives.base import Objective
 from simkernels.objectives.call import Call, Shard
@@ -129,14 +129,14 @@ def _joined(ranks: Ranks) -> Call:
     """All ranks' samples and labels. Only this rank's samples are attached to the graph."""
 
     def forward(at: int, wants_grad: bool, own: Tensor) -> Result:
-        start = sum(ranks.counts[at][: ranks.place])
-        mine, size = slice(start, start + len(own)), ranks.size
-        return torch.cat(ranks.gather(own, at)), lambda upstream: (upstream[mine] * size,), ()
+        mine, size = ranks.own(at), ranks.size
+        everything = gather(own, ranks.counts[at]).clone()  # a loss may change it in place
+        return everything, lambda upstream: (upstream[mine] * size,), ()
 
     call = ranks.call
     sets = [differentiable(partial(forward, at), own) for at, own in enumerate(call.sets)]
     labels = [
-        torch.from_numpy(np.concatenate(ranks.gather_ids(at))) if ranks.has_labels else None
+        torch.from_numpy(ranks.gather_ids(at)) if ranks.has_labels else None
         for at in range(len(sets))
     ]
     return call._replace(sets=sets, labels=labels)
@@ -149,18 +149,17 @@ def _own_share(
     call, place, size = ranks.call, ranks.place, ranks.size
     sets, wanted = list(inputs[: len(call.sets)]), ranks.wanted[: len(call.sets)]
     count, ids = len(sets), [ranks.gather_ids(at) for at in range(len(sets))]
-    labels = [by_rank[place] for by_rank in ids]
+    labels = [ids[at][ranks.own(at)] for at in range(count)]
     # The other ranks' rows i matter only where they are columns too.
     is_symmetric = call.pairing == "within" or (isinstance(loss, InfoNCELoss) and loss.symmetric)
     for at in range(0 if traffic == "sums" else count):
-        own, is_needed = sets[at], at > 0 or is_symmetric
-        peers = [rank for rank in range(size) if rank != place and is_needed]
-        parts = ranks.gather(own, at) if is_needed else []
-        sets.append(torch.cat([own.detach()[:0], *(parts[rank] for rank in peers)]))
-        labels.append(np.concatenate([labels[at][:0], *(ids[at][rank] for rank in peers)]))
+        mine, is_needed = ranks.own(at), at > 0 or is_symmetric
+        rows = gather(sets[at], ranks.counts[at]) if is_needed else sets[at].detach()[:0]
+        sets.append(torch.cat([rows[: mine.start], rows[mine.stop :]]))
+        labels.append(np.delete(ids[at], mine) if is_needed else ids[at][:0])
         wanted.append(wanted[at] and is_needed and traffic == "gradients")
     views = sets[0].shape[1:-1].numel()
-    classes = group(np.concatenate(ids[0]))[1]
+    classes = group(ids[0])[1]
     classes = Groups.of_sizes(classes.counts * views, classes.labels)
     shard = Shard(place, size, dist.all_reduce, classes, len(sets) > count)
     value, grads = loss.value_and_gradients(

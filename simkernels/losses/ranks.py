@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from simkernels import checks
-from simkernels.batch import Integers
+from simkernels.batch import Integers, upload
 from simkernels.objectives.call import Call
 from simkernels.ops.entry import flat, working_dtype
 
@@ -32,7 +32,11 @@ class _Header(NamedTuple):
     def sample_shape(self, at: int) -> tuple[int, ...]:
         return (self.views[at], self.width) if self.views[at] else (self.width,)
 
-    def layout(self) -> str:
+    @property
+    def layout(self) -> tuple[object, ...]:
+        return self.width, self.dtype, self.has_labels, self.views
+
+    def __str__(self) -> str:
         shapes = (", ".join(map(str, ("N", *self.sample_shape(at)))) for at in range(self.sets))
         labels = "with" if self.has_labels else "without"
         return f"[{'], ['.join(shapes)}] of {checks.FLOAT_DTYPES[self.dtype]} {labels} labels"
@@ -72,17 +76,17 @@ class Ranks:
             self._ids.append(ids[at][:count])
         self.call = call._replace(sets=sets)
 
-    def gather(self, own: Tensor, at: int) -> list[Tensor]:
-        """Every rank's samples of set `at`."""
-        return _gather_uneven(own, self.counts[at])
+    def own(self, at: int) -> slice:
+        """This rank's place among all samples of set `at`."""
+        start = sum(self.counts[at][: self.place])
+        return slice(start, start + self.counts[at][self.place])
 
-    def gather_ids(self, at: int) -> list[Integers]:
-        """Every rank's class numbers for set `at`. Without labels, each sample is a class."""
-        counts = self.counts[at]
+    def gather_ids(self, at: int) -> Integers:
+        """All ranks' class numbers for set `at`. Without labels, each sample is a class."""
         if not self.has_labels:
-            return np.split(np.arange(sum(counts)), np.cumsum(counts[:-1], dtype=np.int64))
-        parts = _gather_uneven(torch.tensor(self._ids[at], device=self._messenger), counts)
-        return np.split(torch.cat(parts).numpy(force=True), np.cumsum(counts[:-1], dtype=np.int64))
+            return np.arange(sum(self.counts[at]))
+        own = torch.tensor(self._ids[at], device=self._messenger)
+        return gather(own, self.counts[at]).numpy(force=True)
 
     def return_gradient(self, of_peers: Tensor, at: int) -> Tensor:
         """Sends each rank its part of a gradient, and gives the sum of those sent to this one."""
@@ -135,7 +139,7 @@ def _messenger(embeddings: object) -> torch.device | None:
 def _exchange(header: _Header, device: torch.device | None) -> list[_Header]:
     numbers = [*header[:-2], *header.views, *header.samples]
     own = torch.tensor([numbers], dtype=torch.int64, device=device)
-    rows = torch.cat(_gather_uneven(own, [1] * dist.get_world_size())).tolist()
+    rows = gather(own, [1] * dist.get_world_size()).tolist()
     views, samples = -2 * _MAX_SETS, -_MAX_SETS
     return [_Header._make([*row[:views], row[views:samples], row[samples:]]) for row in rows]
 
@@ -151,22 +155,25 @@ def _common_layout(headers: list[_Header]) -> _Header:
             "them there."
         )
     first = next((rank for rank, header in enumerate(headers) if any(header.samples)), 0)
-    layout = headers[first].layout()
+    common = headers[first]
     for rank, header in enumerate(headers):
-        if header.sets != headers[first].sets or (
-            any(header.samples) and header.layout() != layout
-        ):
+        if header.sets != common.sets or (any(header.samples) and header.layout != common.layout):
             raise ValueError(
-                f"embeddings must have one layout on all ranks, but rank {first} has {layout} and "
-                f"rank {rank} has {header.layout()}."
+                f"embeddings must have one layout on all ranks, but rank {first} has {common} and "
+                f"rank {rank} has {header}."
             )
-    return headers[first]
+    return common
 
 
-def _gather_uneven(own: Tensor, counts: list[int]) -> list[Tensor]:
-    padded = own.new_zeros(max(counts), *own.shape[1:])
+def gather(own: Tensor, counts: list[int]) -> Tensor:
+    """All ranks' samples in rank order, given how many each has."""
+    most = max(counts)
+    padded = own.new_zeros(most, *own.shape[1:])
     padded[: len(own)] = own
-    received = list(own.new_empty(len(counts), *padded.shape))
+    received = own.new_empty(len(counts), *padded.shape)
     if padded.numel():
-        dist.all_gather(received, padded)
-    return [part[:count] for part, count in zip(received, counts, strict=True)]
+        dist.all_gather(list(received), padded)
+    if min(counts) == most:
+        return received.flatten(0, 1)
+    is_real = np.arange(most) < np.array(counts)[:, None]
+    return received.flatten(0, 1).index_select(0, upload(np.flatnonzero(is_real), own))

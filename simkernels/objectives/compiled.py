@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from simkernels.batch import is_text
 from simkernels.objectives.call import Call, Pairing
 from simkernels.ops.autograd import Grads, first_order_only
 from simkernels.ops.entry import working_dtype
@@ -47,7 +48,7 @@ def as_one_op(loss: Described, call: Call) -> Tensor:
     if not all(isinstance(z, Tensor) for z in call.sets) or not all(
         each is None or isinstance(each, Tensor) for each in labels
     ):
-        return _run_outside_graph(loss, call)
+        return _run_outside_graph(loss, call._replace(labels=labels))
     described = loss.describe()
     if described is None:
         return _run_with_its_state(loss, call)
@@ -65,7 +66,9 @@ def as_one_op(loss: Described, call: Call) -> Tensor:
 def traceable(labels: Any) -> Any:
     """A tensor that holds the labels exactly, or else the labels as they came."""
     if isinstance(labels, np.ndarray):
-        return torch.as_tensor(labels, device="cpu")
+        # The compiler cannot read a dtype, but it leaves a frame with an array of names to Python.
+        is_numeric = torch.compiler.is_compiling() or not is_text(labels)
+        return torch.as_tensor(labels, device="cpu") if is_numeric else labels.tolist()
     if isinstance(labels, list | tuple):
         if all(isinstance(label, int) for label in labels):
             return torch.tensor(labels, dtype=torch.int64, device="cpu")
