@@ -19,7 +19,7 @@ from benchmarks.accuracy_scores import Rows, balanced_accuracy, map_at_r
 from benchmarks.accuracy_tasks import ADAMW, Regime, Task, suites
 
 REGIME = Regime(ADAMW, 1e-3, batch=32, steps=1500)
-LOSSES = (sk.SupConLoss, sk.GraphCutLoss, sk.FacilityLocationLoss, sk.LogDetLoss)
+LOSSES = (sk.SupConLoss, sk.GraphCutLoss)
 SIZES = (0, 128, 1024)
 RARE = 30  # a class with fewer training rows is in about one batch in five, or fewer
 

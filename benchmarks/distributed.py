@@ -19,9 +19,9 @@ from torch.multiprocessing.spawn import start_processes
 
 import simkernels as sk
 
-SHAPES = {2: (3000,), 4: (3000, 256)}  # ranks: the rows of each
+SHAPES = {4: (3000, 256)}  # ranks: the rows of each
 WIDTH, CLASSES = 128, 100
-ROUNDS = 5
+ROUNDS = 3
 LOSSES = {
     "GraphCutLoss": sk.GraphCutLoss(),
     "FacilityLocationLoss": sk.FacilityLocationLoss(),

@@ -27,9 +27,8 @@ def recall() -> float:
     scores = sk.ops.pairwise_similarity(
         upper(tops[test]), lower(bottoms[test]), similarity=sk.Cosine()
     )
-    return (
-        (scores.topk(10).indices == torch.arange(len(test))[:, None]).any(1).float().mean().item()
-    )
+    is_partner = scores.topk(10).indices == torch.arange(len(test))[:, None]
+    return is_partner.any(1).float().mean().item()
 
 
 print(f"recall before: {recall():.3f}")
