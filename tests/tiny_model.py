@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 
-def save_tiny_model(folder: Path) -> str:
+def save_tiny_model(folder: Path, dropout: float = 0.0) -> str:
     """Saves a one-layer BERT that reads letters, and returns the name to load it by."""
     from transformers import BertConfig, BertModel, BertTokenizer
 
@@ -19,8 +19,8 @@ def save_tiny_model(folder: Path) -> str:
         num_hidden_layers=1,
         num_attention_heads=2,
         intermediate_size=32,
-        hidden_dropout_prob=0.0,
-        attention_probs_dropout_prob=0.0,
+        hidden_dropout_prob=dropout,
+        attention_probs_dropout_prob=dropout,
     )
     torch.manual_seed(0)
     BertModel(config).save_pretrained(folder)
