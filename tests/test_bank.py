@@ -127,6 +127,15 @@ def test_a_checkpoint_goes_on_where_it_stopped(steps):
         assert fresh(*batch(step)) == twin(*batch(step)) == bank(*batch(step))
 
 
+def test_a_refused_checkpoint_leaves_it_as_it_was():
+    bank = sk.MemoryBank(FOUR[0], SIZE)
+    bank(*batch(0))
+    twin = copy.deepcopy(bank)
+    with pytest.raises(RuntimeError, match="size mismatch"):
+        bank.load_state_dict(sk.MemoryBank(FOUR[0], SIZE + 1).state_dict())
+    assert bank(*batch(1)) == twin(*batch(1))
+
+
 def test_a_new_size_empties_it():
     bank = sk.MemoryBank(FOUR[0], SIZE)
     bank(*batch(0))

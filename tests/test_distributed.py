@@ -413,6 +413,15 @@ def test_bad_input_on_one_rank_raises_on_all(world, cause, mode):
     assert_group_still_works(world)
 
 
+def test_a_bad_learned_tau_on_one_rank_raises_on_all(world):
+    taus = [0.5] * (world.size - 1) + [-1.0]
+    jobs = [(sk.GraphCutLoss(torch.tensor(tau)), "eager", Z, LABELS) for tau in taus]
+    *others, own = world.attempt(rank_value, jobs)
+    assert "tau must be positive" in str(own)
+    assert all("got bad input" in str(error) for error in others)
+    assert_group_still_works(world)
+
+
 DISAGREEMENTS = {
     "[N, 4]": (Z[:, :4], LABELS),
     "[N, 1, 5]": (Z[:, None], LABELS),

@@ -373,3 +373,11 @@ def test_arguments_that_are_missing_or_swapped_are_refused(model):
         SentenceTransformerLoss(model, sk.GraphCutLoss)
     with pytest.raises(TypeError, match="model comes first"):
         SentenceTransformerLoss(sk.GraphCutLoss(), model)
+
+
+def test_a_bank_refuses_the_several_widths_of_matryoshka(model):
+    from sentence_transformers.sentence_transformer.losses import MatryoshkaLoss
+
+    adapter = SentenceTransformerLoss(model, sk.MemoryBank(sk.SupConLoss(), 100))
+    with pytest.raises(ValueError, match="the bank holds rows of width 16"):
+        MatryoshkaLoss(model, adapter, [16, 4])(tokens(model), None)

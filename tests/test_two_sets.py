@@ -186,3 +186,8 @@ def test_an_error_names_its_cause(cause):
 def test_a_measure_of_one_set_refuses_reference_rows(call):
     with pytest.raises(ValueError, match="cannot use reference embeddings"):
         call.run(X, LABELS, None, Y, REF_LABELS)
+
+
+def test_a_side_whose_rows_are_all_dropped_may_meet_names():
+    x = torch.eye(2)
+    assert sk.SupConLoss()(x, [-100, -100], ref_emb=x, ref_labels=["cat", "dog"]) == 0

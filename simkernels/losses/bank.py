@@ -139,7 +139,8 @@ class MemoryBank(Configured, nn.Module):
     def _load_from_state_dict(
         self, state_dict: dict[str, Any], prefix: str, *arguments: Any, **keywords: Any
     ) -> None:
-        if (rows := state_dict.get(prefix + "rows")) is not None:
+        # torch refuses a bank of another size, and this one must then keep its rows.
+        if (rows := state_dict.get(prefix + "rows")) is not None and len(rows) == self.size:
             self.rows = self.rows.new_zeros(self.size, rows.shape[-1], dtype=rows.dtype)
         super()._load_from_state_dict(state_dict, prefix, *arguments, **keywords)
 

@@ -85,7 +85,7 @@ class DistributedLoss(Configured, nn.Module):
         return self.loss(call.sets[0], call.labels[0], *reference)
 
     def run_eagerly(self, call: Call) -> Tensor:
-        ranks, loss = Ranks(call), self._objective()
+        ranks, loss = Ranks(call, getattr(self.loss, "learnable", "")), self._objective()
         if loss is None:
             return self._of_module(_joined(ranks))
         if traffic := _traffic(loss, ranks):

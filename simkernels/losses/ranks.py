@@ -50,9 +50,11 @@ def report_bad_input(embeddings: object) -> None:
 class Ranks:
     """Checks a call on all ranks together. `call` then has it in the layout that they share."""
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: Call, learnable: str) -> None:
         try:
             call, ids = _checked(call)
+            if call.temperature is not None:
+                checks.current_value(learnable, call.temperature)
         except Exception:
             report_bad_input(call.sets[0])
             raise

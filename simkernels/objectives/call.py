@@ -7,7 +7,15 @@ import numpy as np
 from torch import Tensor
 
 from simkernels import checks
-from simkernels.batch import Groups, Integers, Labels, is_text, refuse_capture, sample_labels
+from simkernels.batch import (
+    IGNORED_LABEL,
+    Groups,
+    Integers,
+    Labels,
+    is_text,
+    refuse_capture,
+    sample_labels,
+)
 
 #: The first set has the rows i. The columns j are all sets ("within"), the other sets ("across"),
 #: or keys and then negatives ("paired"), where key i is the one positive of row i.
@@ -57,8 +65,8 @@ class Call(NamedTuple):
             sample_labels(z.shape, labels, lasting=lasting or len(sets) > 1, names=_NAMES[at > 0])
             for at, (z, labels) in enumerate(zip(sets, self.labels, strict=True))
         ]
-        is_across = self.pairing == "across" and len(ids[0]) and len(ids[1])
-        if is_across and is_text(self.labels[0]) != is_text(self.labels[1]):
+        is_mixed = self.pairing == "across" and is_text(self.labels[0]) != is_text(self.labels[1])
+        if is_mixed and all((side != IGNORED_LABEL).any() for side in ids[:2]):
             raise TypeError(
                 "labels and ref_labels must both be numbers or both be names, or no class would "
                 "be on both sides."
