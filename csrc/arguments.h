@@ -52,6 +52,12 @@ const T* entries(const py::array& array, Shape shape) {
   return static_cast<const T*>(array.data());
 }
 
+template <class T>
+T* output(const py::array& array, Shape shape) {
+  require(array.writeable(), "an array is read-only");
+  return const_cast<T*>(entries<T>(array, shape));
+}
+
 // A plain contiguous torch.Tensor on the CPU, or None. Asking for its attributes is several times
 // quicker than numpy(), which goes through torch's dispatcher.
 struct Tensor {

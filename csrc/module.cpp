@@ -291,6 +291,58 @@ void bind(py::module_ module) {
       });
 }
 
+template <class T>
+void bind_selection(py::module_ module) {
+  using K = Kernels<T>;
+  static constexpr auto sides = [](Tensor x, Tensor y) {
+    require(x.shape(1) == y.shape(1), "x and y differ in width");
+    return std::pair{rows_of<T>(x), rows_of<T>(y)};
+  };
+  static constexpr auto list_of = [](Array starts, Tensor columns, Tensor values) {
+    const int64_t capacity = values.shape(0);
+    return PairList<T>{output<int64_t>(starts, {starts.shape(0)}),
+                       entries<int32_t>(columns, {capacity}), entries<T>(values, {capacity}),
+                       capacity};
+  };
+  module.def("pairwise_streamed", [](Tensor x, Tensor y, PhiTuple phi, Tensor values) {
+    const auto [first, second] = sides(x, y);
+    call(&K::pairwise_streamed, first, second, phi_of(phi),
+         entries<T>(values, {first.count, second.count}));
+  });
+  module.def("excess_sums", [](Tensor x, Tensor y, PhiTuple phi, Array low, Array high,
+                               bool mirrored, Array sums) {
+    const auto [first, second] = sides(x, y);
+    const int64_t bounded = first.count + mirrored * second.count;
+    const Bounds bounds{entries<double>(low, {bounded}), entries<double>(high, {bounded})};
+    call(&K::excess_sums, first, second, phi_of(phi), bounds, mirrored,
+         output<double>(sums, {mirrored * first.count + second.count}));
+  });
+  module.def("list_pairs", [](Tensor x, Tensor y, PhiTuple phi, Array floors, Array starts,
+                              Tensor columns, Tensor values) {
+    const auto [first, second] = sides(x, y);
+    const PairList<T> list = list_of(starts, columns, values);
+    require(starts.shape(0) == first.count + 1 && list.starts[0] >= 0 &&
+                list.starts[0] <= list.capacity,
+            "the list's starts are out of range");
+    return call(&K::list_pairs, first, second, phi_of(phi), entries<double>(floors, {first.count}),
+                list);
+  });
+  module.def("listed_excess_sums", [](Array starts, Tensor columns, Tensor values, Array rows,
+                                      Array low, Array high, Array sums) {
+    const PairList<T> list = list_of(starts, columns, values);
+    const int64_t count = rows.shape(0), *places = entries<int64_t>(rows, {count});
+    for (int64_t r = 0; r < count; ++r) {
+      const int64_t i = places[r];
+      require(i >= 0 && i < starts.shape(0) - 1 && list.starts[i] >= 0 &&
+                  list.starts[i + 1] <= list.capacity,
+              "a row is not in the list");
+    }
+    const Bounds bounds{entries<double>(low, {count}), entries<double>(high, {count})};
+    call(&K::listed_excess_sums, list, places, count, bounds, int64_t(sums.shape(0)),
+         output<double>(sums, {sums.shape(0)}));
+  });
+}
+
 void check_signals() {
   const WithGil held;
   if (PyErr_CheckSignals() != 0) throw py::error_already_set();
@@ -338,4 +390,6 @@ PYBIND11_MODULE(_kernels, module) {
   });
   bind<float>(module.def_submodule("float32"));
   bind<double>(module.def_submodule("float64"));
+  bind_selection<float>(module.attr("float32"));
+  bind_selection<double>(module.attr("float64"));
 }

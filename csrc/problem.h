@@ -91,6 +91,20 @@ struct Factoring {
   bool of_covariance;
 };
 
+// What each row's values are clamped to.
+struct Bounds {
+  const double *low, *high;
+};
+
+// Row i has the pairs from starts[i] to starts[i + 1].
+template <class T>
+struct PairList {
+  int64_t* starts;
+  int32_t* columns;
+  T* values;
+  int64_t capacity;
+};
+
 template <class T>
 struct Kernels {
   bool (*gather)(Team, const T* source, Gathered<T>, T* zeros);  // whether all rows are finite
@@ -113,6 +127,12 @@ struct Kernels {
   void (*ragged_logdet)(Team, Rows<T>, Classes, Phi, Factoring, T* logdets);
   void (*cholesky_logdet)(Team, const T* matrices, int64_t count, int64_t size, double min_pivot,
                           T* logdets, T* inverses);
+  void (*pairwise_streamed)(Team, Rows<T> x, Rows<T> y, Phi, T* values);
+  void (*excess_sums)(Team, Rows<T> x, Rows<T> y, Phi, Bounds, bool mirrored, double* sums);
+  // Adds the pairs above each row's floor, from starts[0] on. Says whether they fitted.
+  bool (*list_pairs)(Team, Rows<T> x, Rows<T> y, Phi, const double* floors, PairList<T>);
+  void (*listed_excess_sums)(Team, PairList<T>, const int64_t* rows, int64_t count, Bounds,
+                             int64_t columns, double* sums);
 };
 
 struct Target {

@@ -27,6 +27,7 @@ from simkernels.measures import (
     total_correlation,
     total_information,
 )
+from simkernels.selection import Selection, select
 from simkernels.similarity import RBF, Cosine, Dot, ShiftedEuclidean, Similarity
 
 __version__ = "0.1.0"
@@ -47,6 +48,7 @@ __all__ = [
     "MemoryBank",
     "SIMLoss",
     "SaturatedCoverage",
+    "Selection",
     "SetFunction",
     "ShiftedEuclidean",
     "Similarity",
@@ -54,6 +56,7 @@ __all__ = [
     "mutual_information",
     "ops",
     "score",
+    "select",
     "set_mutual_information",
     "total_correlation",
     "total_information",

@@ -68,10 +68,20 @@ def fraction(name: str, value: object) -> float:
     return checked
 
 
-def count(name: str, value: object) -> int:
+def _integer(name: str, value: object) -> int:
     if isinstance(value, bool) or not isinstance(value, (int, numbers.Integral)):
         raise TypeError(f"{name} must be an integer, but got {value!r}.")
-    return int(positive(name, value))
+    return int(value)
+
+
+def count(name: str, value: object) -> int:
+    positive(name, checked := _integer(name, value))
+    return checked
+
+
+def whole_number(name: str, value: object) -> int:
+    non_negative(name, checked := _integer(name, value))
+    return checked
 
 
 def flag(name: str, value: object) -> bool:

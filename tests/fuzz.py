@@ -36,7 +36,7 @@ MIN_PIVOT = 1e-6
 def emulating_bfloat16():
     """Has bfloat16 rows take their own kernels on the instruction sets that only emulate them."""
     return mock.patch.object(
-        cpu, "multiplies_bfloat16", lambda: cpu._kernels.bfloat16_products() != "none"
+        cpu, "multiplies_bfloat16", lambda: cpu.extension.bfloat16_products() != "none"
     )
 
 
@@ -228,6 +228,31 @@ def pairwise(case: Case) -> None:
             case.check_gradient(grad, want_grad if want.numel() else torch.zeros_like(grad))
 
 
+def selection(case: Case) -> None:
+    x, y, mirrored = case.rows(case.size()), case.rows(case.size()), case.random() < 0.5
+    bounds = (case.randn(2, len(x) + len(y)) * case.phi.gain / 3).double().numpy()
+    low, high = bounds.min(0), bounds.max(0)
+    own, capacity = (low[: len(x)], high[: len(x)]), case.randint(0, 2 * len(x) * len(y))
+    with case.machine():
+        values = cpu.pairwise_streamed(x, y, case.phi)
+        sums = cpu.excess_sums(x, y, case.phi, *(low, high) if mirrored else own, mirrored)
+        pairs = cpu.pair_list(len(x), y, case.phi, capacity)
+        fits = pairs.extend(x, own[0])
+        listed = fits and pairs.excess_sums(np.arange(len(x)), *own)
+    if case.is_hostile:
+        return
+    want = reference.pairwise(x.double(), y.double(), case.phi)
+    case.check_value(values, want, case.term_sizes(reference.pairwise, want, x, y))
+    # The three kernels round each pair alike, so their sums agree to float64's last digits.
+    values, across = values.double().numpy(), (low[len(x) :], high[len(x) :])
+    excess = (values.T.clip(*own) - own[0]).sum(1)
+    assert sums[len(sums) - len(y) :] == pytest.approx(excess, abs=1e-10)
+    assert fits == ((own[0] < values.T).sum() <= capacity)
+    assert not fits or listed == pytest.approx(excess, abs=1e-10)
+    if mirrored:
+        assert sums[: len(x)] == pytest.approx((values.clip(*across) - across[0]).sum(1), abs=1e-10)
+
+
 def row_reduce(case: Case) -> None:
     rows, groups = case.batch()
     reduction, (grad, want_grad) = case.choice([SUM, LOGSUMEXP]), case.grads(rows)
@@ -396,6 +421,7 @@ CHECKS = [
     group,
     gather,
     pairwise,
+    selection,
     row_reduce,
     class_reduce,
     weighted_total,

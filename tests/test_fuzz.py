@@ -115,6 +115,6 @@ class CarelessCaller:
 @each_seed(share=0.1)
 @each_check
 def test_the_bindings_survive_wrong_arguments(check, seed, monkeypatch):
-    for dtype, bindings in cpu._KERNELS.items():
-        monkeypatch.setitem(cpu._KERNELS, dtype, CarelessCaller(bindings))
+    for dtype, bindings in cpu.KERNELS.items():
+        monkeypatch.setitem(cpu.KERNELS, dtype, CarelessCaller(bindings))
     check(Case(f"careless {check.__name__} {seed}", max_rows=[40]))

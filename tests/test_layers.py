@@ -15,7 +15,7 @@ LAYERS = [  # from the bottom up
     {"ops"},
     {"objectives"},
     {"functions"},
-    {"measures"},
+    {"measures", "selection"},
     {"losses"},
     {"score"},
     {"__init__", "files"},

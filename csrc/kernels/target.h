@@ -48,6 +48,7 @@ namespace {
 #include "walk.h"
 #include "sweep.h"
 #include "pairwise.h"
+#include "stream.h"
 #include "closed_sums.h"
 #include "row_reduce.h"
 #include "winners.h"
@@ -62,9 +63,11 @@ namespace {
 
 template <class T>
 constexpr Kernels<T> kKernels{
-    gather<T, T>,  gather<T, Bfloat16>, scatter<T>,      pairwise<T>,          pairwise_grad<T>,
-    row_reduce<T>, row_reduce_grad<T>,  class_reduce<T>, class_reduce_grad<T>, sum_total<T>,
-    max_total<T>,  cross_total<T>,      contrast<T>,     ragged_logdet<T>,     cholesky_logdet<T>};
+    gather<T, T>,         gather<T, Bfloat16>, scatter<T>,           pairwise<T>,
+    pairwise_grad<T>,     row_reduce<T>,       row_reduce_grad<T>,   class_reduce<T>,
+    class_reduce_grad<T>, sum_total<T>,        max_total<T>,         cross_total<T>,
+    contrast<T>,          ragged_logdet<T>,    cholesky_logdet<T>,   pairwise_streamed<T>,
+    excess_sums<T>,       list_pairs<T>,       listed_excess_sums<T>};
 
 }  // namespace
 

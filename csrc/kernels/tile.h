@@ -53,6 +53,11 @@ class Tile {
     set_diagonal(0);
   }
 
+  // In place of compute(), for blocks that were packed with no centre. It needs no lengths.
+  void compute_uncentred() {
+    phi_.kind == Kind::kDot ? product() : differences(down->packed, across->packed);
+  }
+
   // In place of compute(), for a caller that has the pairs' values already.
   void assume_nearest(double squared_distance) {
     is_direct_ = phi_.kind != Kind::kDot && !(squared_distance >= trusted());
@@ -185,8 +190,12 @@ class Tile {
 
   void direct_product() {
     pack_directly();
+    differences(direct_down_, direct_across_);
+  }
+
+  void differences(const Packed<T>& first, const Packed<T>& second) {
     fill(
-        direct_down_, direct_across_, down->source.width,
+        first, second, down->source.width,
         [](Vec<T> sum, T a, Vec<T> b, int64_t, int) SK_LAMBDA { return sum + (a - b) * (a - b); },
         [](int64_t, int64_t) SK_LAMBDA { return T(1); },
         [](int64_t, int64_t) SK_LAMBDA { return Vec<T>{}; });

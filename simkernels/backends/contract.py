@@ -144,6 +144,16 @@ class Table(NamedTuple):
     winners: Tensor | None  # [Ky, R] int32, for MAX: the row of y that gave the value
 
 
+class PairList(Protocol):
+    """The pairs of rows i with the rows of y whose phi is above a floor for each i."""
+
+    def extend(self, x: Tensor, floors: Floats) -> bool:
+        """Lists the next rows. False says that they did not fit, and the list is then useless."""
+
+    def excess_sums(self, rows: Integers, low: Floats, high: Floats) -> Floats:
+        """The backend's, for these rows of the list. No `low` is below its floor."""
+
+
 class Backend(Protocol):
     __name__: str
 
@@ -225,6 +235,21 @@ class Backend(Protocol):
         weighted sum is added in the same pass. A term's two parts nearly cancel there, and keep
         their digits only if they meet pair by pair.
         """
+
+    def pairwise_streamed(self, x: Tensor, y: Tensor, phi: Phi) -> Tensor:
+        """`pairwise` for a few rows x and any number of y, rounded as in `excess_sums`."""
+
+    def excess_sums(
+        self, x: Tensor, y: Tensor, phi: Phi, low: Floats, high: Floats, mirrored: bool = False
+    ) -> Floats:
+        """[M]: the sum over i of clamp(phi(x_i, y_j), low_i, high_i) - low_i, added in float64.
+
+        A `low` of -inf is not subtracted. With `mirrored`, y's bounds follow x's, and the sums of
+        x's rows over y come first.
+        """
+
+    def pair_list(self, rows: int, y: Tensor, phi: Phi, capacity: int) -> PairList | None:
+        """An empty list with room for so many rows and pairs, if this backend keeps lists."""
 
     def ragged_logdet(self, batch: Batch, phi: Phi, how: Factoring) -> Tensor:
         """logdet(phi(C, C) + jitter I) for each class, [K], and NaN for one that fails.

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from simkernels.backends.closed_forms import add_up
 from simkernels.backends.contract import Backend, PairWeights, Reduction
-from simkernels.batch import Batch, Groups, Integers, Scalar, upload
+from simkernels.batch import Batch, Floats, Groups, Integers, Scalar, upload
 from simkernels.similarity import Phi
 
 # Below these sizes memory is no concern, and more pieces would only add calls.
@@ -100,3 +100,27 @@ def fixed_weights(x: Batch, y: Batch, weights: PairWeights) -> Weigh:
         return table
 
     return weigh
+
+
+def excess_by_panels(
+    pairwise: Callable[[Tensor, Tensor, Phi], Tensor],
+    x: Tensor,
+    y: Tensor,
+    phi: Phi,
+    low: Floats,
+    high: Floats,
+    mirrored: bool = False,
+) -> Floats:
+    """`excess_sums`, from a backend's `pairwise`."""
+    floors, caps, count = upload(low, x), upload(high, x), len(x)
+    bases = floors.nan_to_num(neginf=0).double()
+    sums = bases.new_zeros(count + len(y))
+    for panel in panels(range(count, len(sums)), count, y):
+        here = slice(panel.start, panel.stop)
+        values = pairwise(x, y[panel.start - count : panel.stop - count], phi)
+        if mirrored:
+            sums[:count] += values.clamp(floors[here], caps[here]).sum(1, dtype=torch.float64)
+        values.clamp_(floors[:count, None], caps[:count, None])
+        sums[here] = values.sum(0, dtype=torch.float64) - bases[:count].sum()
+    sums[:count] -= bases[count:].sum()
+    return sums[0 if mirrored else count :].numpy(force=True)

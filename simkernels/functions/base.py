@@ -6,6 +6,7 @@ from typing import ClassVar, NoReturn
 from torch import Tensor
 
 from simkernels.batch import Batch, Scalar
+from simkernels.functions.gains import Gains, Task
 from simkernels.ops.entry import through_autograd
 from simkernels.settings import Value
 from simkernels.similarity import Similarity
@@ -52,6 +53,31 @@ class SetFunction(Value, ABC):
         """The sum of f(C_c), less f(V)."""
         # V comes first, so that a batch past a size limit is refused before any work.
         return self.total(batch.merged(), -1.0) + self.total(batch, 1.0)
+
+    def gains(self, task: Task) -> Gains:
+        """What each candidate adds in `select`. Without this, a function cannot select."""
+        raise NotImplementedError
+
+    @property
+    def selects_in_float64(self) -> bool:
+        """Whether its gains need the rows in float64, whatever they came in."""
+        return False
+
+    def pairs_to_select(self, task: Task) -> float:
+        """About how many pairs of rows that visits, for a progress bar and for `exact=False`."""
+        return len(task.rows) * (len(task.rows) + task.picks)
+
+    def check_selection(self) -> None:
+        """Raises if `gains` would not be those of this function."""
+        kinds = type(self).__mro__
+        with_gains = next(at for at, kind in enumerate(kinds) if "gains" in vars(kind))
+        # A subclass that changes the value does not have its parent's gains.
+        changes = any({"per_class", "per_pair"} & vars(kind).keys() for kind in kinds[:with_gains])
+        if changes or kinds[with_gains] is SetFunction:
+            raise TypeError(
+                f"select cannot maximise {type(self).__name__}, which has no `gains` of its own. "
+                "It takes FacilityLocation, GraphCut, LogDet and SaturatedCoverage."
+            )
 
     def __call__(self, *args: object, **kwargs: object) -> NoReturn:
         ready_made = f"sk.{self.loss_name}() to train, or " if self.loss_name else ""

@@ -1,5 +1,6 @@
 """Facility location."""
 
+import math
 from functools import partial
 from typing import Any, ClassVar, Literal
 
@@ -8,10 +9,11 @@ import torch
 from torch import Tensor
 
 from simkernels import checks
-from simkernels.backends.contract import PairWeights, Reduction
+from simkernels.backends.contract import PairList, PairWeights, Reduction
 from simkernels.backends.panels import Weigh
-from simkernels.batch import Batch, Scalar, upload
+from simkernels.batch import Batch, Floats, Integers, Scalar, upload
 from simkernels.functions.base import SetFunction
+from simkernels.functions.gains import Columns, Gains, SummedGains, Task, take
 from simkernels.ops.matches import Matches, best_matches
 from simkernels.ops.reductions import reduce_blocks, sum_over_panels, summed_minima, table_total
 from simkernels.similarity import Kind, Similarity, check_similarity
@@ -106,6 +108,24 @@ class FacilityLocation(SetFunction):
             total = m.total(lambda table, _: torch.ones_like(table).scatter_(0, _best(table), 0))
         return total + m.shift * (len(batch.groups) - 1) * len(batch.rows)
 
+    def gains(self, task: Task) -> Gains:
+        return _CoverGains(task, covers_query=task.query is not None and self.mi == "flqmi")
+
+    def pairs_to_select(self, task: Task) -> float:
+        count, width = task.rows.shape
+        if task.query is not None and self.mi == "flqmi":
+            return 6 * count * len(task.query)
+        # Pick t changes about 1 / t of the rows, until the pairs that are left can be listed.
+        return count**2 * (1.5 + 0.7 * math.log(min(task.picks, 2 + count / width / 8)))
+
+    def check_selection(self) -> None:
+        super().check_selection()
+        if self.temperature:
+            raise ValueError(
+                f"select takes FacilityLocation's hard maximum only, but temperature is "
+                f"{self.temperature}. Set it to 0."
+            )
+
 
 def _best(table: Tensor) -> Tensor:
     return table.max(0, keepdim=True).indices
@@ -125,3 +145,84 @@ def _weigh_by_rank(by_rank: Tensor) -> Weigh:
         return torch.empty_like(by_row).scatter_(1, order, by_rank.expand_as(by_row)).T.contiguous()
 
     return weigh
+
+
+# A list has at most this many pairs for each entry of the rows, and 1 GiB of them in float32.
+_PAIRS_PER_ENTRY, _MOST_PAIRS = 3, 2**27
+# Fewer pairs than this take less time to visit again than to list.
+_FEWEST_PAIRS = 2**20
+# Gains are found afresh once they have fallen this far, or old roundings could outweigh them.
+_FALL = 2**-12
+
+
+class _CoverGains(SummedGains):
+    """The sum over the covered rows i of how far min(s_ij, cap_i) is above their cover m_i.
+
+    A pick changes the cover of few rows, and only those change any gain. A pair at or below the
+    cover never counts again, so once the others are few, they are listed.
+    """
+
+    def __init__(self, task: Task, covers_query: bool) -> None:
+        super().__init__(task)
+        query, shift = task.query, task.similarity.shift
+        self._covered = covered = query if covers_query and query is not None else task.rows
+        self._columns, self._all = Columns(task, covered), np.arange(len(covered))
+        self._caps, self._cover = np.full(len(covered), np.inf), np.full(len(covered), -np.inf)
+        self._own = np.zeros(len(task.candidates))  # the part of a gain that no pick changes
+        if query is not None and covers_query:
+            self._own = task.nearest(task.candidates, query)[0] + shift
+        elif query is not None:
+            self._caps = task.nearest(covered, query)[0]
+        self._list: PairList | None = None
+        self._step = self._next_try = 0
+        self._fresh_gain = math.inf
+        if task.given is not None:
+            self._cover = np.minimum(task.nearest(covered, task.given)[0], self._caps)
+            self._update(self._all, self._cover, is_stale=True)
+        elif query is None or covers_query:
+            self.values = self._own + task.sums(covered) + shift * len(covered)
+        else:
+            capped = task.excess_sums(covered, self._all, self._cover, self._caps)
+            self.values = capped + shift * len(covered)
+
+    def add(self, pick: int) -> None:
+        column = np.minimum(self._columns[pick], self._caps)
+        changed = (column > self._cover).nonzero()[0]
+        old, self._cover[changed] = self._cover[changed], column[changed]
+        self._step += 1
+        self._update(changed, old, is_stale=len(changed) == len(column))
+
+    def _update(self, changed: Integers, old: Floats, is_stale: bool) -> None:
+        """Takes in the rise of these rows' cover from `old`."""
+        task, cover, caps = self.task, self._cover, self._caps
+        self.scale = max(cover.max(), -cover.min())
+        if self._list is not None:
+            self.values -= self._list.excess_sums(changed, old, cover[changed])
+            return
+        if self._step >= self._next_try and (pairs := self._listed()) is not None:
+            self._list, self.values = pairs, self._own + pairs.excess_sums(self._all, cover, caps)
+            return
+        if not is_stale:
+            self.values -= task.excess_sums(self._covered, changed, old, cover[changed])
+        if is_stale or (self.values - self._own).max(initial=0) < _FALL * self._fresh_gain:
+            rising = (cover < caps).nonzero()[0]
+            sums = task.excess_sums(self._covered, rising, cover[rising], caps[rising])
+            self.values, self._fresh_gain = self._own + sums, sums.max(initial=0)
+
+    def _listed(self) -> PairList | None:
+        """The pairs above the cover, if a sample says that they fit and are worth a pass."""
+        task, covered, candidates = self.task, self._covered, self.task.candidates
+        pairs, self._next_try = len(covered) * len(candidates), self._step * 9 // 8 + 1
+        if pairs < _FEWEST_PAIRS or task.picks < 4 * self._step + 4:
+            self._next_try = task.picks
+            return None
+        entries = _PAIRS_PER_ENTRY * task.rows.numel() * len(candidates) // len(task.rows)
+        capacity = min(max(entries, _PAIRS_PER_ENTRY * len(covered) * 32), _MOST_PAIRS, pairs // 16)
+        floors = np.where(self._cover < self._caps, self._cover, np.inf)
+        probes = self._all[:: -(-len(covered) // 64)]
+        values = task.similarities(take(covered, probes), candidates).numpy(force=True)
+        expected = pairs * np.mean(values > floors[probes, None].astype(values.dtype))
+        if expected > 0.8 * capacity:
+            return None
+        self._next_try *= 2  # in case the sample was wrong
+        return task.pairs_above(covered, floors, capacity)

@@ -1,5 +1,6 @@
 """The log-determinant of a set's similarities."""
 
+import math
 from collections.abc import Callable
 from typing import ClassVar, cast
 
@@ -11,6 +12,8 @@ from simkernels import checks
 from simkernels.backends.precision import for_full_products
 from simkernels.batch import Batch, Integers, Scalar, upload
 from simkernels.functions.by_unions import UnionFunction
+from simkernels.functions.conditioning import Conditioning, factor_bytes, room_for_factors
+from simkernels.functions.gains import Gains, Task, lookahead, take
 from simkernels.functions.pairs.class_pairs import PairFunction, pair_matrix, pair_sum
 from simkernels.functions.pairs.coupling import coupled_correlation, coupled_pairs
 from simkernels.functions.pairs.unions import (
@@ -146,6 +149,28 @@ class LogDet(UnionFunction):
             values, products, np.full(len(groups), width * width // 2 + 1)
         )
 
+    def gains(self, task: Task) -> Gains:
+        if (size := _factors_size(task)) > room_for_factors(task):
+            raise torch.OutOfMemoryError(
+                f"To pick {task.picks:,} of {len(task.candidates):,} rows, LogDet needs a factor "
+                f"of {size / 1e9:,.2f} GB, which is over half of the memory. LogDet(Cosine()), "
+                "FacilityLocation and GraphCut need none."
+                + " With exact=False it is smaller."
+                * (len(task.candidates) > 20 * task.picks)
+            )
+        return _VolumeGains(task, self.jitter)
+
+    @property
+    def selects_in_float64(self) -> bool:
+        """A variance is what many subtractions leave, and only the jitter bounds it below."""
+        phi = self.similarity.phi
+        return phi.kind != Kind.RBF or self.jitter < phi.gain / 4
+
+    def pairs_to_select(self, task: Task) -> float:
+        if _factors_size(task) > room_for_factors(task):
+            return math.inf
+        return 2 * len(task.rows) * sum(_member_counts(task))
+
 
 def _needs_coupling(batch: Batch, is_lost: Tensor | bool) -> bool:
     """On a GPU this is read with the factorisations' own checks, and so adds no wait."""
@@ -154,3 +179,65 @@ def _needs_coupling(batch: Batch, is_lost: Tensor | bool) -> bool:
     if batch.rows.dtype != torch.float64:
         raise NeedsFloat64
     return True
+
+
+def _member_counts(task: Task) -> list[int]:
+    """The most rows in the set, and in the set with the query if there is one."""
+    count = task.picks + (0 if task.given is None else len(task.given))
+    return [count] if task.query is None else [count, count + len(task.query)]
+
+
+def _factors_size(task: Task) -> int:
+    return sum(factor_bytes(task, members) for members in _member_counts(task))
+
+
+class _VolumeGains(Gains):
+    """The logarithm of each candidate's variance given the set, less that given the query too."""
+
+    def __init__(self, task: Task, jitter: float) -> None:
+        super().__init__(task)
+        self._jitter, self._sets = (
+            jitter,
+            [Conditioning(task, jitter, n) for n in _member_counts(task)],
+        )
+        self._places: dict[int, int] = {}
+        self._hits = min(task.picks, 16)
+        # A variance is rounded as the largest is, and may be as small as the jitter.
+        largest = task.own_similarities(task.rows).max()
+        self._condition = 1 + min(largest / max(jitter, 1e-300), 1e6)
+        for name, rows, sets in (
+            ("given", task.given, self._sets),
+            ("query", task.query, self._sets[1:]),
+        ):
+            for block in () if rows is None else rows.split(lookahead(task)):
+                for each in sets:
+                    each.prepare(block)
+                for place in range(len(block)):
+                    self._admit(sets, place, name)
+        self._update()
+
+    def add(self, pick: int) -> None:
+        if pick not in self._places:
+            task = self.task
+            # A row that is prepared in vain costs as much as one that is picked.
+            likely = task.likely(pick, min(2 * self._hits + 2, lookahead(task)))
+            self._hits = 0
+            self._places = dict(zip(likely.tolist(), range(len(likely)), strict=True))
+            block, has_all = take(task.rows, likely), task.candidates.is_set_to(task.rows)
+            for each in self._sets:
+                each.prepare(block, likely if has_all else None)
+        self._admit(self._sets, self._places[pick], "the picks")
+        self._hits += 1
+        self._update()
+
+    def _admit(self, sets: list[Conditioning], place: int, name: str) -> None:
+        if not all(each.admit(place) for each in sets):
+            raise ValueError(singular(name, self._jitter))
+
+    def _update(self) -> None:
+        # No variance is below the jitter, except by rounding.
+        logs = [np.log(each.variances.clip(max(self._jitter, 1e-300))) for each in self._sets]
+        self.values = logs[0] if len(logs) == 1 else logs[0] - logs[1]
+
+    def slack(self, best: float) -> float:
+        return max(2**-48, torch.finfo(self.task.rows.dtype).eps) * (self._condition + abs(best))

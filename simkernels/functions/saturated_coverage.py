@@ -1,14 +1,17 @@
 """Saturated coverage."""
 
+from dataclasses import replace
 from typing import ClassVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from simkernels import checks
 from simkernels.backends.contract import Reduction
-from simkernels.batch import Batch, Scalar
+from simkernels.batch import Batch, Floats, Scalar
 from simkernels.functions.base import SetFunction
+from simkernels.functions.gains import Columns, Gains, SummedGains, Task, take
 from simkernels.ops.reductions import sum_over_panels, summed_minima, weighted_total
 from simkernels.similarity import RBF, Similarity, check_similarity, refuse_shift
 
@@ -83,6 +86,12 @@ class SaturatedCoverage(SetFunction):
 
         return weighted_total(batch, batch, self.similarity.phi, Reduction.SUM, weigh)
 
+    def gains(self, task: Task) -> Gains:
+        return _RoomGains(task, self.alpha)
+
+    def pairs_to_select(self, task: Task) -> float:
+        return len(task.rows) * (4 * len(task.rows) + 256 * task.picks)
+
 
 def _partners_below(sums: Tensor, cap: Tensor) -> Tensor:
     """[K, R]: for each class, how many others stay below the cap together with it.
@@ -96,3 +105,52 @@ def _partners_below(sums: Tensor, cap: Tensor) -> Tensor:
     smaller = torch.searchsorted(-reach, (-rank).repeat(len(reach), 1), out_int32=True)
     counts = reach.sub_(rank + 1).clamp_min_(0).add_(smaller.clamp_max_(rank))
     return ranked.scatter_(1, order, counts.to(ranked.dtype)).T
+
+
+class _RoomGains(SummedGains):
+    """The sum over rows i of min(s_ij, room_i), where room_i is what is left below the row's cap.
+
+    With a query, only the part above the room that it would leave counts. A pick takes a little
+    room from every row, so gains are kept as bounds, and found only when they are near the top.
+    """
+
+    _FIRST_BATCH = 128
+
+    def __init__(self, task: Task, alpha: float) -> None:
+        super().__init__(task)
+        self._columns, sums = Columns(task, task.rows), replace(task, candidates=task.rows).sums
+        self._largest = task.similarity.phi.gain
+        self._room = alpha * sums(task.rows) - (0 if task.given is None else sums(task.given))
+        self._of_query = np.inf if task.query is None else sums(task.query)
+        self._low, self._high = self._band()
+        self.values = self._gains_of(task.candidates)
+        self._is_bound, self._batch = np.zeros(len(self.values), bool), self._FIRST_BATCH
+
+    def _band(self) -> tuple[Floats, Floats]:
+        """Between these, each row counts a similarity."""
+        low, high = self._room - self._of_query, self._room
+        return low.clip(0, self._largest), high.clip(0, self._largest)
+
+    def _gains_of(self, candidates: Tensor) -> Floats:
+        task, low, high = self.task, self._low, self._high
+        rows = (low < high).nonzero()[0]
+        return task.excess_sums(task.rows, rows, low[rows], high[rows], candidates)
+
+    def add(self, pick: int) -> None:
+        self._room = self._room - self._columns[pick]
+        low, high = self._band()
+        rise = (self._low - low).sum()
+        if rise or (high != self._high).any():
+            self.values += rise
+            self._is_bound = self.values > 0
+        self._low, self._high, self._batch = low, high, self._FIRST_BATCH
+
+    def sharpen(self, totals: Floats, least: float) -> bool:
+        if not self._is_bound[totals >= least].any():
+            return False
+        chosen = self._is_bound.nonzero()[0]
+        if len(chosen) > self._batch:
+            chosen = chosen[np.argpartition(totals[chosen], -self._batch)[-self._batch :]]
+        self.values[chosen] = self._gains_of(take(self.task.candidates, chosen))
+        self._is_bound[chosen], self._batch = False, min(2 * self._batch, 2**13)
+        return True

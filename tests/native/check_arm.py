@@ -146,7 +146,7 @@ def on_arm(tmp_path_factory):
         pytest.MonkeyPatch.context() as patch,
     ):
         server = Server(qemu, memory)
-        patch.setattr(cpu, "_KERNELS", {dtype: Bindings(server, dtype) for dtype in cpu._KERNELS})
+        patch.setattr(cpu, "KERNELS", {dtype: Bindings(server, dtype) for dtype in cpu.KERNELS})
         yield
     assert qemu.returncode == 0
 

@@ -12,42 +12,36 @@ from torch import Tensor
 from simkernels.backends import closed_forms, cpu
 from simkernels.backends.contract import Factoring, Gathered, PairWeights, Reduction, Table
 from simkernels.backends.cpu.bfloat16 import suit_bfloat16
+from simkernels.backends.cpu.extension import KERNELS, extension
+from simkernels.backends.cpu.selection import PairList
+from simkernels.backends.cpu.selection import excess_sums as excess_sums
+from simkernels.backends.cpu.selection import pairwise_streamed as pairwise_streamed
 from simkernels.backends.panels import total_by_panels
 from simkernels.backends.reference import whole_loss as whole_loss
 from simkernels.batch import Batch, Integers, Scalar
 from simkernels.similarity import Kind, Phi
 
-try:
-    import simkernels.backends.cpu._kernels as _kernels
-except ModuleNotFoundError as error:
-    raise ImportError(
-        "its C++ kernels were not built. Install GCC or Clang, then install simkernels again."
-    ) from error
-
-# Symbols are found through a library's dependencies too, and libtorch_cpu is one of these.
-_kernels.connect(torch._C.__file__)
-_KERNELS = {torch.float32: _kernels.float32, torch.float64: _kernels.float64}
-
-instruction_sets = _kernels.instruction_sets
-instruction_set = _kernels.instruction_set
+pair_list = PairList
+instruction_sets = extension.instruction_sets
+instruction_set = extension.instruction_set
 
 if _override := os.environ.get("SIMKERNELS_INSTRUCTION_SET"):
-    _kernels.select_instruction_set(_override)
+    extension.select_instruction_set(_override)
 
 
 @contextlib.contextmanager
 def use_instruction_set(name: str) -> Iterator[None]:
     """Runs the whole process on one of `instruction_sets()`, for tests and benchmarks."""
     before = instruction_set()
-    _kernels.select_instruction_set(name)
+    extension.select_instruction_set(name)
     try:
         yield
     finally:
-        _kernels.select_instruction_set(before)
+        extension.select_instruction_set(before)
 
 
 def multiplies_bfloat16() -> bool:
-    return _kernels.bfloat16_products() == "native"
+    return extension.bfloat16_products() == "native"
 
 
 def takes(tensor: Tensor) -> bool:
@@ -57,7 +51,7 @@ def takes(tensor: Tensor) -> bool:
 def gather(
     z: Tensor, order: Integers | None, unit_length: bool, with_grad: bool = False
 ) -> Gathered:
-    if z.dtype not in _KERNELS and z.dtype != torch.bfloat16:
+    if z.dtype not in KERNELS and z.dtype != torch.bfloat16:
         z = z.float()
     z = (z.resolve_neg() if z.is_neg() else z).contiguous()
     size, width = z.shape
@@ -70,7 +64,7 @@ def gather(
         rows = z.new_empty(size, width)
     inverse_lengths = rows.new_empty(size) if unit_length else None
     grad = rows.new_empty(size, width) if with_grad else None
-    finite = _KERNELS[rows.dtype].gather(z, order, rows, inverse_lengths, grad)
+    finite = KERNELS[rows.dtype].gather(z, order, rows, inverse_lengths, grad)
     return Gathered(rows, inverse_lengths, None if finite else rows.new_full((), math.nan), grad)
 
 
@@ -79,13 +73,13 @@ def scatter(
 ) -> Tensor:
     kept, width = grad.shape
     out = grad.new_empty(size, width) if kept == size else grad.new_zeros(size, width)
-    _KERNELS[grad.dtype].scatter(grad, scale, order, gathered.rows, gathered.inverse_lengths, out)
+    KERNELS[grad.dtype].scatter(grad, scale, order, gathered.rows, gathered.inverse_lengths, out)
     return out
 
 
 def pairwise(x: Tensor, y: Tensor | None, phi: Phi) -> Tensor:
     values = x.new_empty(x.shape[0], (x if y is None else y).shape[0])
-    _KERNELS[x.dtype].pairwise(x, y, phi, values)
+    KERNELS[x.dtype].pairwise(x, y, phi, values)
     return values
 
 
@@ -93,7 +87,7 @@ def pairwise_grad(
     x: Tensor, y: Tensor | None, phi: Phi, values: Tensor, upstream: Tensor
 ) -> tuple[Tensor, Tensor | None]:
     grads = torch.zeros_like(x), None if y is None else torch.zeros_like(y)
-    _KERNELS[x.dtype].pairwise_grad(x, y, phi, values, upstream, *grads)
+    KERNELS[x.dtype].pairwise_grad(x, y, phi, values, upstream, *grads)
     return grads
 
 
@@ -133,7 +127,7 @@ def row_reduce(batch: Batch, phi: Phi, reduction: Reduction) -> Tensor:
     rows, size = batch.rows, batch.rows.shape[0]
     memo = _memo(batch, batch, phi, size, may_start=_has_second_pass(batch, reduction))
     values = rows.new_empty(2, size)
-    _KERNELS[rows.dtype].row_reduce(rows, batch.groups.offsets, phi, reduction, memo, values)
+    KERNELS[rows.dtype].row_reduce(rows, batch.groups.offsets, phi, reduction, memo, values)
     return values
 
 
@@ -141,7 +135,7 @@ def row_reduce_grad(
     batch: Batch, phi: Phi, reduction: Reduction, values: Tensor, upstream: Tensor
 ) -> None:
     rows, memo = batch.rows, _memo(batch, batch, phi, values.shape[1])
-    _KERNELS[rows.dtype].row_reduce_grad(
+    KERNELS[rows.dtype].row_reduce_grad(
         rows, batch.groups.offsets, phi, reduction, memo, values, upstream, batch.grad
     )
 
@@ -150,7 +144,7 @@ def class_reduce(x: Batch, y: Batch, phi: Phi, reduction: Reduction, panel: rang
     values = x.rows.new_empty(len(y.groups), len(panel))
     winners = torch.empty_like(values, dtype=torch.int32) if reduction == Reduction.MAX else None
     memo = _memo(x, y, phi, len(panel), may_start=_has_second_pass(x, reduction))
-    _KERNELS[values.dtype].class_reduce(
+    KERNELS[values.dtype].class_reduce(
         *_sides(x, y), phi, reduction, memo, panel.start, values, winners
     )
     return Table(values, winners)
@@ -159,7 +153,7 @@ def class_reduce(x: Batch, y: Batch, phi: Phi, reduction: Reduction, panel: rang
 def class_reduce_grad(
     x: Batch, y: Batch, phi: Phi, reduction: Reduction, panel: range, table: Table, upstream: Tensor
 ) -> None:
-    _KERNELS[upstream.dtype].class_reduce_grad(
+    KERNELS[upstream.dtype].class_reduce_grad(
         *_sides(x, y), phi, reduction, _memo(x, y, phi, len(panel)), panel.start, *table, upstream
     )
 
@@ -173,7 +167,7 @@ def weighted_total(
     if x is not y and phi.has_closed_sums and (phi.kind == Kind.DOT or np.any(weights.row)):
         return closed_forms.weighted_sum(x, y, phi, weights)
     sides = _sides(x, y, has_products=reduction == Reduction.MAX or not phi.has_closed_sums)
-    total: float = _KERNELS[x.rows.dtype].weighted_total(*sides, phi, reduction, *weights)
+    total: float = KERNELS[x.rows.dtype].weighted_total(*sides, phi, reduction, *weights)
     return total
 
 
@@ -182,18 +176,18 @@ def contrast(
 ) -> Tensor:
     terms = x.rows.new_empty(x.rows.shape[0] + (columns[0].rows.shape[0] if mirrored else 0))
     rows, *sides = _sides(x, *columns)
-    _KERNELS[terms.dtype].contrast(rows, sides, gain, mirrored, weights, terms)
+    KERNELS[terms.dtype].contrast(rows, sides, gain, mirrored, weights, terms)
     return terms
 
 
 def ragged_logdet(batch: Batch, phi: Phi, how: Factoring) -> Tensor:
     rows, groups = batch.rows, batch.groups
     logdets = rows.new_empty(len(groups.counts))
-    _KERNELS[rows.dtype].ragged_logdet(rows, groups.offsets, phi, how, logdets, batch.grad)
+    KERNELS[rows.dtype].ragged_logdet(rows, groups.offsets, phi, how, logdets, batch.grad)
     return logdets
 
 
 def cholesky_logdet(matrices: Tensor, min_pivot: float, inverses: Tensor | None) -> Tensor:
     logdets = matrices.new_empty(matrices.shape[0])
-    _KERNELS[matrices.dtype].cholesky_logdet(matrices, min_pivot, logdets, inverses)
+    KERNELS[matrices.dtype].cholesky_logdet(matrices, min_pivot, logdets, inverses)
     return logdets

@@ -1,5 +1,9 @@
 """The contract on Triton kernels, for CUDA tensors. docs/gpu.md describes how they work."""
 
+from functools import partial
+
+from simkernels.backends.panels import excess_by_panels
+from simkernels.backends.reference import pair_list
 from simkernels.backends.triton.by_class import class_reduce, class_reduce_grad
 from simkernels.backends.triton.by_row import row_reduce, row_reduce_grad
 from simkernels.backends.triton.cholesky import cholesky_logdet
@@ -16,9 +20,12 @@ __all__ = [
     "class_reduce",
     "class_reduce_grad",
     "contrast",
+    "excess_sums",
     "gather",
+    "pair_list",
     "pairwise",
     "pairwise_grad",
+    "pairwise_streamed",
     "ragged_logdet",
     "row_reduce",
     "row_reduce_grad",
@@ -27,3 +34,6 @@ __all__ = [
     "weighted_total",
     "whole_loss",
 ]
+
+pairwise_streamed = pairwise
+excess_sums = partial(excess_by_panels, pairwise)

@@ -1,0 +1,67 @@
+"""The loop that picks, on one process or on several that share the candidates."""
+
+import math
+
+import numpy as np
+
+from simkernels.batch import Floats, Integers
+from simkernels.functions import SetFunction
+from simkernels.functions.gains import Gains, Task
+from simkernels.selection.peers import Peers
+
+
+def greedy(
+    f: SetFunction, task: Task, places: Integers, offsets: Floats, peers: Peers
+) -> tuple[Integers, Floats]:
+    """The picks and their gains.
+
+    `places` are the candidates' in `task.rows`, ascending from rank to rank. `offsets` are added to
+    their gains, and are -inf for one that cannot be picked.
+    """
+    totals = offsets.copy()
+
+    def likely(pick: int, count: int) -> Integers:
+        if count >= len(task.rows):
+            return np.arange(len(task.rows))
+        each = -(-count // peers.size)
+        best = np.argpartition(totals, -each)[-each:] if each < len(totals) else slice(None)
+        others = peers.gather(np.resize(np.append(places[best], pick), each)).ravel()
+        return np.append(pick, others[others != pick][1 - count :])
+
+    task.likely = likely
+    gains, picks, added = f.gains(task), np.empty(task.picks, np.int64), np.empty(task.picks)
+    for step in range(task.picks):
+        if step:
+            gains.add(int(picks[step - 1]))
+        picks[step], added[step] = _best(gains, places, offsets, totals, peers)
+        own = places.searchsorted(picks[step])
+        if own < len(places) and places[own] == picks[step]:
+            offsets[own] = totals[own] = -math.inf
+    return picks, added
+
+
+def _best(
+    gains: Gains, places: Integers, offsets: Floats, totals: Floats, peers: Peers
+) -> tuple[int, float]:
+    """The first row whose total is within rounding of the largest, and that total."""
+    while True:
+        best = float(np.add(gains.values, offsets, out=totals).max(initial=-math.inf))
+        least = best - gains.slack(best) if math.isfinite(best) else math.inf
+        if least == math.inf or not gains.sharpen(totals, least):
+            break
+    while True:
+        own = (totals >= least).argmax() if least <= best < math.inf else None
+        offer = (-1, -math.inf) if own is None else (int(places[own]), totals[own])
+        if own is not None and peers.size == 1:
+            return offer
+        offers = peers.gather(np.array([best, *offer]))
+        if not math.isfinite(overall := float(offers[:, 0].max())):
+            raise ValueError(
+                f"A gain is {overall}, because the similarities overflow. Scale the rows down, or "
+                "pass them as float64."
+            )
+        least = overall - gains.slack(overall)
+        _, place, total = offers[(offers[:, 0] >= least).argmax()]
+        # Otherwise that rank offered a row that ties only with its own best.
+        if total >= least:
+            return int(place), total

@@ -1,0 +1,181 @@
+"""Each pick of `select` against the literal formulas, on every backend."""
+
+import numpy as np
+import pytest
+import torch
+from literal_greedy import Objective, assert_greedy, similarities
+
+import simkernels as sk
+from simkernels.functions import facility_location, gains
+
+RBF = sk.RBF(1.5)
+FUNCTIONS = [
+    *(
+        function
+        for similarity in (sk.Cosine(), sk.Dot(), RBF, sk.ShiftedEuclidean(3.0))
+        for function in (sk.FacilityLocation(similarity), sk.GraphCut(similarity, lam=0.3))
+    ),
+    sk.FacilityLocation(sk.Cosine(), mi="flvmi"),
+    sk.FacilityLocation(sk.ShiftedEuclidean(3.0), mi="flvmi"),
+    sk.LogDet(RBF),
+    sk.LogDet(RBF, jitter=1.0),
+    sk.LogDet(sk.Cosine()),
+    sk.LogDet(sk.Dot(), jitter=0.5),
+    sk.SaturatedCoverage(RBF, alpha=0.1),
+]
+each_function = pytest.mark.parametrize("f", FUNCTIONS, ids=repr)
+
+
+def draw(count, width=5, seed=0, dtype=np.float32):
+    return np.random.default_rng(seed).standard_normal((count, width)).astype(dtype)
+
+
+def select(backend, rows, k, f, **arguments):
+    return sk.select(torch.from_numpy(rows).to(backend.device), k, f, **arguments)
+
+
+@pytest.mark.parametrize("form", ["plain", "query", "given", "both"])
+@each_function
+def test_every_pick_gains_most(backend, f, form):
+    rows = draw(41)
+    query = draw(4, seed=1) if form in ("query", "both") else None
+    given = draw(3, seed=2) if form in ("given", "both") else None
+    picked = select(backend, rows, 9, f, query=query, given=given)
+    assert_greedy(picked, f, rows, query, given)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@each_function
+def test_all_rows_are_picked_and_duplicates_in_order(target, f, dtype):
+    rows = draw(7, dtype=dtype)[np.random.default_rng(0).integers(7, size=19)]
+    picked = select(target, rows, len(rows), f)
+    assert_greedy(picked, f, rows, tolerance=1e-5 if dtype == np.float32 else 1e-10)
+
+
+@each_function
+def test_scores_and_given_indices_join_the_gains(backend, f):
+    rows, scores, taken = draw(30), draw(30, seed=3)[:, 0] / 2, [17, 3, 17]
+    picked = select(backend, rows, 8, f, given=taken, scores=scores)
+    assert_greedy(picked, f, rows, given=rows[[3, 17]], scores=scores, taken=taken)
+
+
+@pytest.mark.parametrize("has_query", [False, True])
+@each_function
+def test_the_paths_of_large_inputs_pick_the_same(target, monkeypatch, f, has_query):
+    monkeypatch.setattr(gains, "PIECE_ROWS", 50)
+    monkeypatch.setattr(gains, "_FEW_ROWS", 0)
+    monkeypatch.setattr(gains, "FEW_COLUMNS", 3)
+    monkeypatch.setattr(gains, "FEW_ENTRIES", 0)
+    rows, query = draw(70, 9), draw(6, 9, seed=1) if has_query else None
+    assert_greedy(select(target, rows, 12, f, query=query), f, rows, query)
+
+
+def greedy_cover(s, caps, picks):
+    """The gains of every row before each of these picks."""
+    s, cover = np.minimum(s, caps[:, None]), None
+    gains = s.sum(0)
+    for pick in picks:
+        yield gains
+        if cover is None:
+            cover = s[:, pick].copy()
+            gains = (s - cover[:, None]).clip(0).sum(0)
+        else:
+            rows = np.flatnonzero(s[:, pick] > cover)
+            old, cover[rows] = cover[rows, None], s[rows, pick]
+            gains = gains - (s[rows].clip(old, cover[rows, None]) - old).sum(0)
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("is_capped", [False, True])
+@pytest.mark.parametrize("similarity", [sk.Cosine(), RBF], ids=repr)
+def test_facility_location_finishes_on_a_list(target, monkeypatch, similarity, is_capped):
+    lists = []
+    listed = facility_location._CoverGains._listed
+    monkeypatch.setattr(
+        facility_location._CoverGains,
+        "_listed",
+        lambda self: lists.append(listed(self)) or lists[-1],
+    )
+    rows, query = draw(1200, 7), draw(300, 7, seed=1) if is_capped else None
+    picked = select(target, rows, 400, sk.FacilityLocation(similarity, mi="flvmi"), query=query)
+    assert (lists[-1] is not None) == (target.name == "cpu")
+    s = similarities(similarity, rows.astype(float), rows.astype(float))
+    caps = similarities(similarity, rows, query).max(1) if is_capped else np.full(1200, np.inf)
+    picks = picked.indices.tolist()
+    for step, want in enumerate(greedy_cover(s, caps, picks)):
+        assert want[picks[step]] >= want.max() - 1e-5 * max(1, want.max())
+        assert picked.gains[step] == pytest.approx(want[picks[step]], rel=1e-5, abs=1e-5)
+
+
+def test_gains_do_not_drift_over_ten_thousand_picks():
+    rows = draw(12_000, 8)
+    unit = rows / np.linalg.norm(rows.astype(float), axis=1, keepdims=True)
+    picks, gains, _ = sk.select(rows, 10_000)
+    cover = np.concatenate([(part @ unit[picks[:-1]].T).max(1) for part in np.split(unit, 24)])
+    last = sum(
+        (unit[p] @ unit.T - cover[p, None]).clip(0).sum(0) for p in np.split(np.arange(12_000), 24)
+    )
+    assert last[picks[-1]] >= last.max() - 1e-6
+    assert gains[-1] == pytest.approx(last[picks[-1]], abs=1e-6)
+    assert gains[:-1].sum() == pytest.approx(cover.sum(), rel=1e-7)
+
+    picks, gains, _ = sk.select(rows, 10_000, sk.GraphCut(sk.Cosine(), lam=1.0))
+    last = unit @ (unit.sum(0) - 2 * unit[picks[:-1]].sum(0)) - 1
+    assert gains[-1] == pytest.approx(last[picks[-1]], abs=1e-4)
+
+    gains = sk.select(rows, 10_000, sk.LogDet(sk.Cosine(), jitter=0.1))
+    chosen = unit[gains.indices]
+    want = np.linalg.slogdet(chosen.T @ chosen + 0.1 * np.eye(8))[1] + 9992 * np.log(0.1)
+    assert gains.gains.sum() == pytest.approx(want, abs=1e-6)
+
+
+def test_rows_that_tie_by_symmetry_go_to_the_lowest_index(backend):
+    angles = np.arange(12) * np.pi / 6
+    ring = np.stack([np.cos(angles), np.sin(angles)], 1)
+    objective, want = Objective(sk.FacilityLocation(RBF), ring), []
+    for _ in range(6):
+        values = np.array([objective([*want, row]) for row in range(12)])
+        want.append(int(np.argmax(values > values.max() - 1e-12)))
+    assert select(backend, ring.astype(np.float32), 6, objective.f).indices.tolist() == want
+
+
+@pytest.mark.large
+def test_copies_of_picked_rows_come_in_order(backend):
+    copies = np.tile(draw(3), (300, 1))
+    assert select(backend, copies, 8, sk.FacilityLocation(RBF)).indices[3:].tolist() == [
+        3,
+        4,
+        5,
+        6,
+        7,
+    ]
+
+
+def test_tight_clusters_far_from_the_origin_keep_their_digits(backend):
+    rows = (1000 * draw(3)[np.arange(30) % 3] + draw(30, seed=1)).astype(np.float32)
+    for f in (sk.FacilityLocation(RBF), sk.GraphCut(RBF), sk.LogDet(RBF)):
+        assert_greedy(select(backend, rows, 9, f), f, rows)
+
+
+@pytest.mark.parametrize("similarity", [sk.Cosine(), sk.Dot(), RBF], ids=repr)
+def test_counts_are_the_rows_most_similar_to_each_pick(backend, similarity):
+    rows = draw(60)
+    picked = select(backend, rows, 7, sk.GraphCut(similarity))
+    nearest = similarities(similarity, rows, rows[picked.indices.cpu()]).argmax(1)
+    assert picked.counts.tolist() == np.bincount(nearest, minlength=7).tolist()
+
+
+@pytest.mark.parametrize(
+    ("k", "want"), [(2, [1, 1, 0]), (3, [1, 1, 1]), (13, [8, 4, 1]), (39, [28, 10, 1])]
+)
+def test_each_class_gets_its_share_from_its_own_rows(k, want):
+    labels = np.random.default_rng(0).permutation(["a"] * 29 + ["b"] * 10 + ["c", "-100"])
+    rows, f = draw(41), sk.FacilityLocation(RBF)
+    rows[labels == "-100"] = np.nan
+    picked = sk.select(rows, k, f, labels=labels)
+    assert [(labels[picked.indices] == name).sum() for name in "abc"] == want
+    for name in "abc":
+        members, own = np.flatnonzero(labels == name), labels[picked.indices] == name
+        local = torch.from_numpy(members.searchsorted(picked.indices[own].numpy()))
+        assert_greedy(sk.Selection(local, picked.gains[own], None), f, rows[members])
+        assert picked.counts[own].sum() == len(members) * own.any()
