@@ -1,5 +1,8 @@
 """Each pick of `select` against the literal formulas, on every backend."""
 
+import json
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -179,3 +182,14 @@ def test_each_class_gets_its_share_from_its_own_rows(k, want):
         local = torch.from_numpy(members.searchsorted(picked.indices[own].numpy()))
         assert_greedy(sk.Selection(local, picked.gains[own], None), f, rows[members])
         assert picked.counts[own].sum() == len(members) * own.any()
+
+
+PEERS = json.loads((Path(__file__).parent / "peer_values" / "selection.json").read_text())
+
+
+@pytest.mark.parametrize("case", PEERS["cases"], ids=lambda c: f"{c['library']}-{c['function']}")
+def test_the_picks_are_those_of_apricot_and_submodlib(case):
+    rows = np.float32(PEERS["rows"])
+    f = getattr(sk, case["function"])(sk.RBF(PEERS["tau"]), **case["settings"])
+    others = {case["role"]: rows[60:]} if case["role"] else {}
+    assert sk.select(rows[:60], len(case["picks"]), f, **others).indices.tolist() == case["picks"]
