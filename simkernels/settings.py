@@ -4,7 +4,7 @@ import ast
 import functools
 import operator
 from collections.abc import Callable, Collection
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, cast
 
 from torch import Tensor, nn
 
@@ -56,6 +56,13 @@ class Configured:
     def __repr__(self) -> str:
         arguments = ", ".join([f"{name}={getattr(self, name)!r}" for name in self.settings])
         return f"{type(self).__name__}({arguments})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        """torch cannot copy a computed tensor, which a temperature may be."""
+        state = dict(cast(dict[str, Any] | None, super().__getstate__()) or {})
+        if isinstance(value := state.get(self.learnable), Tensor) and not value.is_leaf:
+            state[self.learnable] = value.detach()
+        return state
 
     def learnable_tensor(self) -> Tensor | None:
         """The `learnable` setting, if it is a tensor."""

@@ -439,3 +439,41 @@ def test_ranks_that_disagree_all_raise(world, cause):
         assert isinstance(error, ValueError)
         assert cause in str(error)
     assert_group_still_works(world)
+
+
+def rank_whole_gradient(loss, z, labels):
+    """Also gives the dtypes that Triton's whole losses were asked to take all the rows in."""
+    from simkernels.backends import triton
+
+    seen, whole_loss = set(), triton.whole_loss
+    with pytest.MonkeyPatch.context() as patch, sk.use_backend("triton"):
+        patch.setattr(
+            triton,
+            "whole_loss",
+            lambda z, recipe: seen.add((len(z), z.dtype)) or whole_loss(z, recipe),
+        )
+        return *rank_gradient(loss, "eager", z, labels), seen
+
+
+def test_a_few_gpus_each_take_the_whole_loss_in_half_precision(world):
+    pytest.importorskip("triton")
+    z, labels = draw(CALL, dtype=torch.float16)
+    cuts = [0, 9][: world.size - 1]
+    parts = zip(z.tensor_split(cuts), labels.tensor_split(cuts), strict=True)
+    values, gradients, seen = zip(
+        *world.run(rank_whole_gradient, [(CALL.run, *part) for part in parts]), strict=True
+    )
+    want = Expected.of(CALL, z, labels)
+    want.check_value(values[-1])
+    assert_close(torch.cat(gradients), world.size * want.gradient, GRADIENT_TOLERANCE[z.dtype])
+    assert all((len(z), z.dtype) in own for own in seen)
+
+
+def test_names_on_one_rank_and_numbers_on_another_are_refused(world):
+    labels = [["0", "0"], [0, 0], [-100, -100]]
+    outcomes = world.attempt(
+        rank_value, [(CALL.run, "eager", randn(2, 3), y) for y in labels[: world.size]]
+    )
+    assert {"only ranks [0] have names" in str(each) for each in outcomes} == {world.size > 1}
+    if world.size == 3:
+        world.run(rank_value, [(CALL.run, "eager", randn(2, 3), labels[at]) for at in (0, 2, 0)])

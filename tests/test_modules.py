@@ -130,3 +130,10 @@ def test_an_assignment_takes_effect_on_the_next_call():
     loss(z, labels)
     loss.temperature = 0.5
     assert torch.equal(loss(z, labels), sk.SupConLoss(0.5)(z, labels))
+
+
+def test_a_loss_is_copied_with_a_temperature_that_was_computed():
+    logarithm, loss = torch.tensor(-2.0, requires_grad=True), sk.SupConLoss()
+    loss.temperature = logarithm.exp()
+    assert copy.deepcopy(loss).temperature == logarithm.exp()
+    assert loss.temperature.grad_fn is not None

@@ -86,7 +86,7 @@ class Task:
     def excess_sums(
         self, x: Tensor, chosen: Integers, low: Floats, high: Floats, y: Tensor | None = None
     ) -> Floats:
-        """The backend's, of the chosen rows of x, ascending, for each of y or else of the candidates."""
+        """The backend's, of these ascending rows of x, for each of y or else of the candidates."""
         y = self.candidates if y is None else y
         is_all = len(chosen) == x.shape[0]
         if is_all and len(chosen) > _FEW_ROWS and y.is_set_to(x):

@@ -25,6 +25,10 @@ from simkernels.settings import Configured
 #: What a rank needs of the others to take its own rows' share. Each includes those before it.
 _Traffic: TypeAlias = Literal["sums", "rows", "gradients"]
 
+# By the bytes of an entry. On a GPU, a shard's products take the time of six float16 passes, where
+# a whole loss takes one in half precision and three in float32.
+_MOST_RANKS_FOR_WHOLE = {2: 6, 4: 2}
+
 
 def _check_loss(name: str, value: object) -> object:
     if not isinstance(value, nn.Module) or isinstance(value, DistributedLoss):
@@ -88,6 +92,11 @@ class DistributedLoss(Configured, nn.Module):
         ranks, loss = Ranks(call, getattr(self.loss, "learnable", "")), self._objective()
         if loss is None:
             return self._of_module(_joined(ranks))
+        dtype = ranks.whole_dtype
+        is_plain = loss.unit_length and call.pairing != "across" and not loss._is_overridden
+        if is_plain and dtype and ranks.size <= _MOST_RANKS_FOR_WHOLE[dtype.itemsize]:
+            joined = _joined(ranks)
+            return loss.run_eagerly(joined._replace(sets=[z.to(dtype) for z in joined.sets]))
         if traffic := _traffic(loss, ranks):
             return differentiable(partial(_own_share, loss, ranks, traffic), *ranks.call.inputs)
         return loss.run_eagerly(_joined(ranks))

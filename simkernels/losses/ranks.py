@@ -9,7 +9,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from simkernels import checks
-from simkernels.batch import Integers, upload
+from simkernels.backends import backend_for
+from simkernels.backends.contract import Contrast
+from simkernels.batch import IGNORED_LABEL, Integers, is_text, upload
 from simkernels.objectives.call import Call
 from simkernels.ops.entry import flat, working_dtype
 
@@ -26,6 +28,8 @@ class _Header(NamedTuple):
     width: int = 0
     dtype: int = 0  # of the working rows
     has_labels: int = 0
+    has_names: int = -1  # -1 if it has no class to tell by
+    whole_dtype: int = -1  # of the rows as they came, if its backend can take a loss of them whole
     views: Sequence[int] = (0,) * _MAX_SETS  # 0 for [N, d]
     samples: Sequence[int] = (0,) * _MAX_SETS
 
@@ -60,9 +64,12 @@ class Ranks:
             raise
         self.place, self.size = dist.get_rank(), dist.get_world_size()
         self._messenger = _messenger(call.sets[0])
-        headers = _exchange(_header(call), self._messenger)
+        headers = _exchange(_header(call, ids), self._messenger)
         common, places = _common_layout(headers), range(len(call.sets))
         self.has_labels = bool(common.has_labels)
+        kinds = {header.whole_dtype for header in headers}
+        #: The dtype in which every rank's backend can take a loss whole, if there is one.
+        self.whole_dtype = None if kinds != {max(*kinds, 0)} else checks.FLOAT_DTYPES[max(kinds)]
         #: For each set, the number of samples on each rank.
         self.counts = [[header.samples[at] for header in headers] for at in places]
         #: Whether any rank needs the gradient of each of `call.inputs`.
@@ -113,9 +120,13 @@ def _checked(call: Call) -> tuple[Call, list[Integers]]:
     return call, call.ids(call.sets, lasting=True)
 
 
-def _header(call: Call) -> _Header:
+def _header(call: Call, ids: list[Integers]) -> _Header:
     z, absent = call.sets[0], [0] * (_MAX_SETS - len(call.sets))
     wanted = [torch.is_grad_enabled() and part.requires_grad for part in call.inputs]
+    used = [y for y, own in zip(call.labels, ids, strict=True) if (own != IGNORED_LABEL).any()]
+    # It asks with one row, since this rank may have none.
+    is_whole = backend_for(z).whole_loss(z.new_empty(1, z.shape[-1]), Contrast(1.0)) is not None
+    is_whole = is_whole and all(rows.dtype == z.dtype for rows in call.sets)
     return _Header(
         is_valid=True,
         on_cpu=z.is_cpu,
@@ -124,6 +135,8 @@ def _header(call: Call) -> _Header:
         width=z.shape[-1],
         dtype=checks.FLOAT_DTYPES.index(working_dtype(z)),
         has_labels=call.labels[0] is not None,
+        has_names=is_text(used[0]) if used else -1,
+        whole_dtype=checks.FLOAT_DTYPES.index(z.dtype) if is_whole else -1,
         views=[rows.shape[1] if rows.dim() == 3 else 0 for rows in call.sets] + absent,
         samples=[rows.shape[0] if rows.numel() else 0 for rows in call.sets] + absent,
     )
@@ -155,6 +168,12 @@ def _common_layout(headers: list[_Header]) -> _Header:
         raise ValueError(
             f"embeddings must be on the CPU on all ranks or on none, but only ranks {on_cpu} have "
             "them there."
+        )
+    if {0, 1} <= {header.has_names for header in headers}:
+        named = [rank for rank, header in enumerate(headers) if header.has_names == 1]
+        raise TypeError(
+            f"labels must be numbers on all ranks or names on all, but only ranks {named} have "
+            "names. No class would be on both kinds of rank."
         )
     first = next((rank for rank, header in enumerate(headers) if any(header.samples)), 0)
     common = headers[first]
