@@ -12,7 +12,7 @@ from test_ciml_storage import VERSION_1
 from test_cli import command  # noqa: F401
 
 from simkernels.ciml import CIMLClassifier, evaluation, load_views
-from simkernels.cli.ciml.predictions import as_text
+from simkernels.cli.spreadsheet import as_text
 
 # ruff: noqa: F811
 

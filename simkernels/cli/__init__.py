@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from simkernels.cli import check, ciml, demo, info, paper, report
+from simkernels.cli import check, ciml, demo, info, paper, report, select
 
 app = typer.Typer(
     help="Submodular information measures as fast, differentiable PyTorch losses.",
@@ -20,6 +20,7 @@ app.command("demo")(demo.run)
 app.command("info")(info.run)
 app.command("paper")(paper.run)
 app.command("report")(report.run)
+app.command("select")(select.run)
 
 
 def main() -> None:

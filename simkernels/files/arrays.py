@@ -116,7 +116,7 @@ def check_no_missing_label(labels: Array, place: Callable[[int], str]) -> None:
 def find_ids(arrays: Arrays, size: int, given: str | None = None) -> tuple[str, Array] | None:
     """The one vector that names each sample: any such text, or numbers under a name like `id`."""
     found = [
-        (name, as_text(array.ravel().astype(int) if is_numeric(array) else array.ravel()))
+        (name, as_text(array.ravel().astype(int) if array.dtype.kind in "bf" else array.ravel()))
         for name, array in arrays.items()
         if array.size == size
         and size in array.shape

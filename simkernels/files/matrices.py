@@ -22,7 +22,9 @@ def names_columns(title: str, widths: Mapping[str, int], choices: Choices) -> bo
     return whole_array or any(places([title], name, width) for name, width in widths.items())
 
 
-def features(name: str, matrix: Array, labels: Array | None, choices: Choices) -> Array:
+def features(
+    name: str, matrix: Array, labels: Array | None, choices: Choices, lacks_label: bool = False
+) -> Array:
     """[n, d] less the ignored columns, refused if one of the rest looks like an id or a label."""
     width = matrix.shape[1]
     ignored = places(choices.ignore_columns, name, width)
@@ -35,7 +37,7 @@ def features(name: str, matrix: Array, labels: Array | None, choices: Choices) -
     named = places(choices.feature_columns, name, width)
     vouched = {place for place, column in enumerate(kept) if column in named}
     titles = [f"{name}:{place + 1}" for place in kept]
-    if doubt := doubtful_column(matrix, labels, vouched, titles):
+    if doubt := doubtful_column(matrix, labels, vouched, titles, lacks_label=lacks_label):
         raise ValueError(
             f"column {titles[doubt[0]]!r} may not be a feature: {doubt[1]}. Name it with "
             f"ignore_columns, or if it is a feature, with feature_columns."

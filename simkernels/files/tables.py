@@ -100,13 +100,13 @@ class Table:
         cells = self.frame[column].dropna()
         return cells.dtype.kind == "f" and not is_whole(cells.to_numpy())
 
-    def text(self, column: int) -> NDArray[np.str_]:
+    def text(self, column: int, normalized: bool = True) -> NDArray[np.str_]:
         """The cells as typed, less the spaces around them. It takes a second pass to keep 007."""
         # From the header on, since `usecols` needs a row as wide as the table.
         layout = replace(self.layout, skipped=self.layout.skipped - bool(self.layout.header))
         cells = _read(self.path, layout, usecols=[column], dtype=str, na_filter=False)[column]
-        typed = cells.loc[self.frame.index].fillna("").str.strip().str.normalize("NFC")
-        return np.array(typed.tolist(), dtype=str)
+        typed = cells.loc[self.frame.index].fillna("").str.strip()
+        return np.array((typed.str.normalize("NFC") if normalized else typed).tolist(), dtype=str)
 
     def numbers(self, columns: Sequence[int]) -> NDArray[np.float64]:
         """[rows, columns], with NaN for an empty cell."""

@@ -2,14 +2,8 @@
 
 from __future__ import annotations
 
-import csv
-import re
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import TextIO
 
 import numpy as np
 
@@ -17,19 +11,9 @@ from simkernels.ciml import CIMLClassifier, Views
 from simkernels.ciml.inputs import UnmatchedViews
 from simkernels.cli.ciml.inputs import as_options
 from simkernels.cli.output import STDOUT
-from simkernels.files.atomic import replacing
+from simkernels.cli.spreadsheet import as_text, writing_csv
 
-_FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@\uff1d\uff0b\uff0d\uff20]")
-_NUMBER = re.compile(r"[+-]?[0-9]+(\.[0-9]+)?")
-# Where the list separator is not a comma, a spreadsheet starts a new cell after one of these.
-_NEW_CELL = re.compile(r'([;\t\r\n])(?=[\s"]*[=+\-@])')
 _HINT = "If the views and their columns are in the order of `fit`, pass --in-order."
-
-
-def as_text(value: object) -> str:
-    """With an apostrophe ahead of anything that a spreadsheet would run as a formula."""
-    text = _NEW_CELL.sub(r"\1'", str(value))
-    return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
 
 
 def save(classifier: CIMLClassifier, data: Views, in_order: bool, path: Path) -> list[str]:
@@ -37,11 +21,10 @@ def save(classifier: CIMLClassifier, data: Views, in_order: bool, path: Path) ->
     probabilities = _probabilities(classifier, data, in_order)
     guesses = classifier.classes_[probabilities.argmax(axis=1)]
     ids = range(1, len(guesses) + 1) if data.ids is None else data.ids
-    with _opened(path) as file:
-        writer = csv.writer(file, lineterminator="\n" if path == STDOUT else "\r\n")
-        writer.writerow(["id", "label", *(as_text(f"p({c})") for c in classifier.classes_)])
+    with writing_csv(path) as write:
+        write(["id", "label", *(as_text(f"p({c})") for c in classifier.classes_)])
         for id_, guess, row in zip(ids, guesses, probabilities, strict=True):
-            writer.writerow([as_text(id_), as_text(guess), *(f"{p:.6f}" for p in row)])
+            write([as_text(id_), as_text(guess), *(f"{p:.6f}" for p in row)])
     notes = [] if path == STDOUT else [f"Saved {len(guesses):,} predictions to {path}."]
     if options := as_options(data.reading):
         notes.append(f"The input was read with {options}.")
@@ -50,16 +33,6 @@ def save(classifier: CIMLClassifier, data: Views, in_order: bool, path: Path) ->
         agreement = np.mean(guesses.astype(str) == data.labels.astype(str))
         notes.append(f"{agreement:.1%} of them equal the labels in the input.")
     return notes
-
-
-@contextmanager
-def _opened(path: Path) -> Iterator[TextIO]:
-    if path == STDOUT:
-        yield sys.stdout
-        return
-    # The byte-order mark is how Excel tells UTF-8.
-    with replacing(path) as draft, draft.open("w", encoding="utf-8-sig", newline="") as file:
-        yield file
 
 
 def _probabilities(classifier: CIMLClassifier, data: Views, in_order: bool) -> np.ndarray:

@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 from typer import Option
 
+from simkernels.cli import reading
 from simkernels.cli.output import (
     STDOUT,
     check_outputs,
@@ -20,15 +21,13 @@ from simkernels.cli.output import (
 
 
 def run(
-    file: Annotated[Path, typer.Argument(help="Embeddings: a CSV, .npz, .npy or .mat file.")],
-    labels: Annotated[Path | None, Option(help="A file of labels, if FILE has none.")] = None,
-    id_column: Annotated[str | None, Option(help="The column to match the labels on.")] = None,
-    label_column: Annotated[str | None, Option(help="The column or array of labels.")] = None,
-    variable: Annotated[str | None, Option(help="The array of embeddings.")] = None,
-    ignore_column: Annotated[list[str] | None, Option(help="A column to leave out.")] = None,
-    feature_column: Annotated[
-        list[str] | None, Option(help="A column that is a feature, though it looks like an id.")
-    ] = None,
+    file: reading.File,
+    labels: reading.Labels = None,
+    id_column: reading.IdColumn = None,
+    label_column: reading.LabelColumn = None,
+    variable: reading.Variable = None,
+    ignore_column: reading.IgnoreColumns = None,
+    feature_column: reading.FeatureColumns = None,
     normalize: Annotated[bool, Option(help="Scale each row to unit length first.")] = False,
     tau: Annotated[float | None, Option(help="By default, the typical class's spread.")] = None,
     top: Annotated[int, Option(min=1, help="How many classes and pairs to list.")] = 20,
@@ -62,6 +61,7 @@ def run(
         picture_draft = output and stack.enter_context(replacing(output))
         with naming_options():
             data = read_embeddings(file, labels, variable, choices)
+        assert data.labels is not None
         with naming(file):
             report = geometry_report(data.embeddings, data.labels, tau=tau, normalize=normalize)
         notes = [data.origin]

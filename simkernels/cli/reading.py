@@ -1,0 +1,16 @@
+"""The options of the commands that read a file of embeddings."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+File = Annotated[Path, Argument(help="Embeddings: a CSV, .npz, .npy or .mat file.")]
+Labels = Annotated[Path | None, Option(help="A file of labels, if FILE has none.")]
+IdColumn = Annotated[str | None, Option(help="The column of ids, on which labels are matched.")]
+LabelColumn = Annotated[str | None, Option(help="The column or array of labels.")]
+Variable = Annotated[str | None, Option(help="The array of embeddings.")]
+IgnoreColumns = Annotated[list[str] | None, Option(help="A column to leave out.")]
+FeatureColumns = Annotated[
+    list[str] | None, Option(help="A column that is a feature, though it looks like an id.")
+]
