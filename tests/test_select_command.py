@@ -150,11 +150,16 @@ def test_k_is_a_count_or_the_nearest_to_a_share(picks, k, count):
 
 def test_ids_are_written_as_they_came_and_never_as_formulas(select):
     ids = ["007", "1e5", "1.50", "NA", "e\u0301.png", 'a,"b"', "=1+1", "-3"]
-    pd.DataFrame(Z).add_prefix("x").assign(doc_id=ids).to_csv("typed.csv", index=False)
+    pd.DataFrame(Z).add_prefix("x").assign(id=ids).to_csv("typed.csv", index=False)
     assert select("typed.csv -k 8 --no-picture")[0] == 0
     with open("typed.picks.csv", encoding="utf-8-sig", newline="") as file:
         written = {line["id"] for line in csv.DictReader(file)}
     assert written == set(ids) - {"=1+1"} | {"'=1+1"}
+
+
+def test_text_under_a_name_that_ends_in_id_is_the_id(picks):
+    pd.read_csv("bare.csv").assign(doc_id=list("pqrstuvw")).to_csv("docs.csv", index=False)
+    assert picks("docs.csv -k 8")["id"].sort_values().tolist() == list("pqrstuvw")
 
 
 def test_ids_in_an_array_keep_all_their_digits(picks):

@@ -38,7 +38,7 @@ def pick(data: Inputs, k: int, f: sk.SetFunction, exact: bool, seed: int) -> Pic
     if data.labels is None:
         return picks
     order = _interleaved(data.labels.ravel()[picks.indices])
-    return Picks(*(column[order] for column in picks))
+    return Picks(picks.indices[order], picks.gains[order], picks.counts[order])
 
 
 def _interleaved(labels: Array) -> Integers:
