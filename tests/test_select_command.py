@@ -188,6 +188,12 @@ def test_the_picture_shows_the_picks_beside_a_random_pick(select):
     assert f"facility-location: {share:.1%} at k = 2" in drawn and "random: " in drawn
 
 
+def test_picks_that_gain_nothing_are_pointed_out(select):
+    np.save("copies.npy", np.eye(2)[[0, 0, 1, 1, 1]] / 2)
+    assert "3 of them gained nothing" in select("copies.npy -k 5 --no-picture")[1]
+    assert "gained nothing" not in select("copies.npy -k 2 --no-picture")[1]
+
+
 def test_the_picture_goes_beside_the_csv(select):
     assert select("z.npy -k 1 --output mine.csv")[0] == 0
     assert Path("mine.png").read_bytes().startswith(b"\x89PNG")
@@ -221,6 +227,7 @@ def test_only_a_terminal_gets_a_progress_bar(select, monkeypatch, is_terminal):
         ("bare.csv -k 2 --given two.npz", "which array"),
         ("bare.csv -k 2 --query renamed.csv", "renamed.csv: it lacks 'v'"),
         ("bare.csv -k 2 --given wider.csv", "wider.csv: it has numbers in 'w'"),
+        ("z.npy -k 2 --query pair.npy --function saturated-coverage", "cannot search"),
         ("z.npy -k 2 --tau 0", "--tau must be positive"),
         ("z.npy -k 2 --tau 1e-9", "every similarity is 0 or 1"),
         ("z.npy -k 2 --function logdet", "Pass a smaller -k"),

@@ -58,6 +58,11 @@ def run(
 
     size = inputs.Size.parse(k)
     tau = None if tau is None else checks.positive("--tau", tau)
+    if query and function == Function.SATURATED_COVERAGE:
+        raise ValueError(
+            "saturated-coverage cannot search: with a small --query, every first pick gains 0. "
+            "Pass --function graph-cut."
+        )
     output, picture = _destinations(file, output, picture, no_picture)
     check_outputs([file, labels, query, given], [None if output == STDOUT else output, picture])
     suffix = picture_format(picture) if picture else ""
@@ -72,6 +77,8 @@ def run(
             picks = pick(data, count, f, not approximate, seed)
         scaled = ", at unit length," * normalize
         notes = [data.origin, f"Picked {count:,} of {total:,} rows{scaled} by {f!r}."]
+        if idle := int((picks.gains == 0).sum()):
+            notes.append(f"{idle:,} of them gained nothing, and were taken in the file's order.")
         if draft:
             covered = data.rows if data.query is None else data.query
             curves = coverage(data.rows, picks.indices, covered, data.given, data.distance, seed)
