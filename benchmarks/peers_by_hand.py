@@ -15,7 +15,7 @@ from torch import Tensor
 
 import simkernels as sk
 from benchmarks.peers import LAM, TAU
-from benchmarks.peers_two_sets import COVER, CUT, class_sums, pull, row_weights
+from benchmarks.peers_two_sets import COVER, CUT, class_sums, damping, pull, row_weights
 from simkernels.cli import dense
 from simkernels.cli.dense_contrastive import TEMPERATURE
 
@@ -135,10 +135,10 @@ def facility_location_loss(z: Tensor, labels: Tensor, sizes: Tensor) -> Both:
     (u, back), w = _unit(z), row_weights(sizes, COVER.balance)
     values, winners = _nearest(u, labels, sizes)
     terms = values.div_(COVER.tau**2).exp_().scatter_(1, labels[:, None], 0).mul_(w[labels, None])
-    total = terms.sum()
-    grad = _through_winners(u, winners, terms).mul_(1.5 / COVER.tau**2 / total)
-    variance = _add_pull(37.5 * COVER.variance_weight, u, labels, sizes, w, grad)
-    return 1.5 * (total / (len(sizes) - 1)).log() + variance, back(grad)
+    total, factor = terms.sum(), damping(len(z), len(sizes))
+    grad = _through_winners(u, winners, terms).mul_(1.5 * factor / COVER.tau**2 / total)
+    variance = _add_pull(37.5 * factor * COVER.variance_weight, u, labels, sizes, w, grad)
+    return 1.5 * factor * (total / (len(sizes) - 1)).log() + variance, back(grad)
 
 
 def logdet_loss(z: Tensor, labels: Tensor, sizes: Tensor) -> Both:

@@ -79,7 +79,8 @@ def cover(z: Tensor, labels: Tensor, *, recipe: LogMean, k: int, largest: int) -
     is_own = labels[:, None] == torch.arange(k, device=z.device)
     weights = torch.where(is_own, 0, rows[labels, None] * columns)
     total = (weights * (2 * recipe.decay * (nearest.float() - 1)).exp()).sum()
-    return _log_mean(recipe, total, sizes * rows, columns) + _pull(recipe, sizes, sums)[0]
+    value = _log_mean(recipe, total, sizes * rows, columns) + _pull(recipe, sizes, sums)[0]
+    return value * min(1.0, float((recipe.size_limit * k / len(z)) ** 0.5))
 
 
 def _contrast(z: Tensor, labels: Tensor, recipe: Contrast, k: int) -> tuple[Tensor, ...]:

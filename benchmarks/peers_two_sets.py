@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -47,6 +48,11 @@ def pull(u: Tensor, labels: Tensor, w: Tensor, sums: Tensor, counts: Tensor) -> 
     return (spread * (w / (counts - 1).clamp_min(1))[labels]).sum()
 
 
+def damping(columns: int, classes: int) -> float:
+    """Facility location's factor for large classes."""
+    return min(1.0, math.sqrt(128 * classes / columns))
+
+
 def graph_cut(
     z: Tensor, labels: Tensor, sizes: Tensor, y: Tensor, names: Tensor, counts: Tensor
 ) -> Tensor:
@@ -79,7 +85,7 @@ def facility_location(
     is_other = labels[:, None] != torch.arange(k, device=z.device)
     cover = ((((nearest - 1) / COVER.tau**2).exp() * is_other).sum(1) * w[labels]).sum() / (k - 1)
     variance = pull(u, labels, w, class_sums(y, names, counts), counts)
-    return 1.5 * cover.log() + 37.5 * COVER.variance_weight * variance
+    return damping(len(y), k) * (1.5 * cover.log() + 37.5 * COVER.variance_weight * variance)
 
 
 def supcon(

@@ -201,7 +201,13 @@ def supcon_loss(z: Tensor, labels: Tensor, temperature: float = 0.1) -> Tensor:
     return stack(terms, v).sum() / max(len(terms), 1)
 
 
-FACTORS = {"GraphCutLoss": (2.5, 100), "FacilityLocationLoss": (1.5, 37.5)}
+def factors(loss, classes: list[Tensor]) -> tuple[float, float]:
+    """Those of the logarithm and of the variance, for columns in these classes."""
+    if kind(loss) == "GraphCutLoss":
+        return 2.5, 100
+    mean_size = sum(int(c.sum()) for c in classes) / len(classes) if classes else 1
+    damping = min(1, (128 / mean_size) ** 0.5)
+    return 1.5 * damping, 37.5 * damping
 
 
 def loss_rows(loss, z: Tensor, labels: Tensor) -> tuple[Tensor, list[Tensor]]:
@@ -235,7 +241,7 @@ def graph_cut_loss_terms(loss, z: Tensor, labels: Tensor) -> Tensor:
     exponents = -pairwise_distances(v, squared=True) / (2 * loss.tau**2)
     log_cut = log_weighted_mean(exponents, w[:, None] * w * (kept[:, None] != kept))
     variance = within_class_variance(loss, v, classes)
-    scale, pull = FACTORS[kind(loss)]
+    scale, pull = factors(loss, classes)
     return torch.stack([scale * log_cut, pull * loss.variance_weight * variance])
 
 
@@ -246,7 +252,7 @@ def facility_location_loss_terms(loss, z: Tensor, labels: Tensor) -> Tensor:
     nearest = stack([exponents[:, c].amax(1) for c in classes], v)
     log_cover = log_weighted_mean(nearest, stack([w * ~c for c in classes], v).detach())
     variance = within_class_variance(loss, v, classes)
-    scale, pull = FACTORS[kind(loss)]
+    scale, pull = factors(loss, classes)
     return torch.stack([scale * log_cover, pull * loss.variance_weight * variance])
 
 
@@ -302,7 +308,7 @@ def loss_against(loss, x, labels, y, y_labels, temperature, is_within: bool = Fa
     else:
         nearest = torch.stack([exponents[:, c].amax(1) for c in y_classes])
         mean = log_weighted_mean(nearest, torch.stack([w * ~same[:, c].any(1) for c in y_classes]))
-    scale, pull = FACTORS[kind(loss)]
+    scale, pull = factors(loss, y_classes)
     return scale * mean + pull * loss.variance_weight * variance
 
 

@@ -69,9 +69,10 @@ def test_a_default_loss_learns_imbalanced_classes(backend, make_loss, optimizer)
 @each_loss
 @pytest.mark.parametrize("rows", [64, 512, 4096])
 @pytest.mark.parametrize("separation", [0.0, 0.5])
-def test_the_gradient_is_within_a_factor_of_3_of_supcons(make_loss, rows, separation):
-    labels = torch.arange(rows) % 16
-    z = (separation * randn(16, 128, seed=1)[labels] + randn(rows, 128)).float()
+@pytest.mark.parametrize("classes", [10, 16])
+def test_the_gradient_is_within_a_factor_of_3_of_supcons(make_loss, rows, separation, classes):
+    labels = torch.arange(rows) % classes
+    z = (separation * randn(classes, 128, seed=1)[labels] + randn(rows, 128)).float()
     ours, supcon = (value_and_gradient(f(), z, labels)[1] for f in (make_loss, sk.SupConLoss))
     assert 1 / 3 < ours.norm() / supcon.norm() < 3
 

@@ -153,6 +153,12 @@ def test_tf32_gives_the_loss_of_rows_with_its_digits(triton_backend, call):
     assert_close(gradient, want.gradient, 2**-11, what="gradient")
 
 
+@pytest.mark.parametrize("sizes", [(200, 56), (340, 90, 1), (150,)], ids=str)
+def test_facility_location_shrinks_once_its_classes_are_large(triton_backend, sizes):
+    call = calls.default_loss(sk.FacilityLocationLoss())
+    assert_matches_formula(call, *draw(call, sizes, 8, device=triton_backend.device))
+
+
 @pytest.mark.parametrize(("sizes", "width"), [((9, 3), 20), ((70, 1), 66), ((100, 40), 130)])
 def test_a_volume_is_taken_on_the_smaller_side_at_any_size(triton_backend, sizes, width):
     call = calls.default_loss(sk.LogDetLoss(jitter=0.1, balance=1.0))

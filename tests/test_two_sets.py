@@ -66,6 +66,14 @@ def test_a_side_may_have_one_class(loss, classes):
     check(loss, *sets(), labels=labels)
 
 
+@each_loss([FOUR[2], SHARP[1]])
+def test_facility_location_shrinks_with_the_classes_of_the_columns(backend, loss):
+    x, many = sets(device=backend.device)[0], shuffled_labels((300, 60))
+    y = randn(len(many), 5, seed=1).float().to(backend.device).requires_grad_()
+    check(loss, x, y, labels=(LABELS, many))
+    check(loss, y, x, labels=(many, LABELS))
+
+
 @each_loss(FOUR[1:3])
 def test_a_copy_of_the_batch_as_reference_gives_the_loss_of_one_set(backend, loss):
     x = sets(device=backend.device)[0]

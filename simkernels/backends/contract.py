@@ -60,7 +60,8 @@ class LogMean(NamedTuple):
     The rows have unit length, and both means are weighted by powers of class sizes n. The first is
     over each row i and each row j of another class (SUM) or the nearest j of each other class
     (MAX), with weights n_i^row_power * n_j^column_power. With one class that term is 0. The second
-    is over the classes' sample variances, with weights n^(1 + row_power).
+    is over the classes' sample variances, with weights n^(1 + row_power). The whole is multiplied
+    by min(1, sqrt(size_limit / the mean class size)).
     """
 
     reduction: Reduction
@@ -69,6 +70,7 @@ class LogMean(NamedTuple):
     row_power: float  # neither power is above 0, and for SUM they are equal
     column_power: float
     pull: float
+    size_limit: float = float("inf")
 
 
 class Volume(NamedTuple):

@@ -57,7 +57,8 @@ def _facility_location(
     nearest = dense.class_maxima(partial(_unit_rbf_logits, tau=tau), z, labels, sizes, members)
     by_row = (nearest.exp() * (labels[:, None] != torch.arange(k, device=z.device))).sum(1)
     cover = (by_row * w[labels]).sum() / (k - 1)
-    return 1.5 * cover.log() + 37.5 * variance_weight * _variance(z, labels, n, w)
+    value = 1.5 * cover.log() + 37.5 * variance_weight * _variance(z, labels, n, w)
+    return value * (128 / n.mean()).sqrt().clamp_max(1)
 
 
 def _logdet(

@@ -3,6 +3,7 @@
 Below, n_c is the size of class c, and row i has the weight w_i = n_c ** -balance of its class.
 """
 
+import math
 from abc import abstractmethod
 from functools import partial
 from typing import Any, ClassVar
@@ -43,6 +44,8 @@ class _TrainingLoss(Loss):
     # size of SupCon's, so that one learning rate suits both.
     _scale: ClassVar[float]
     _pull: ClassVar[float]
+    # Once the columns' mean class size is past this, both shrink as its square root grows.
+    _size_limit: ClassVar[float] = math.inf
     _usual_balance: ClassVar[float]
 
     def __init__(self, variance_weight: float, normalize: bool, balance: float) -> None:
@@ -68,7 +71,18 @@ class _TrainingLoss(Loss):
         if not (self.normalize and isinstance(tau, float)):
             return None
         pull = self._pull * self.variance_weight
-        return LogMean(reduction, rbf(tau).decay, self._scale, -self.balance, column_power, pull)
+        return LogMean(
+            reduction,
+            rbf(tau).decay,
+            self._scale,
+            -self.balance,
+            column_power,
+            pull,
+            self._size_limit,
+        )
+
+    def _size_factor(self, columns: Groups) -> float:
+        return min(1.0, math.sqrt(self._size_limit * len(columns) / int(columns.counts.sum())))
 
     def _weights(self, classes: Groups) -> Floats:
         """Each class's w_i. Those of all rows sum to 1."""
@@ -85,18 +99,17 @@ class _TrainingLoss(Loss):
             return value
         # A class's squared distances sum to 2 n (n - 1) times its variance.
         within = weights / np.maximum(columns.select(columns.counts, rows) - 1, 1)
-        phi = Phi(Kind.SQUARED_DISTANCE, self._pull * self.variance_weight / 2)
-        return value + self._within_classes(batch, phi, within)
+        pull = self._pull * self.variance_weight * self._size_factor(columns)
+        return value + self._within_classes(batch, Phi(Kind.SQUARED_DISTANCE, pull / 2), within)
 
     def _within_classes(self, batch: Sides, phi: Phi, weights: Floats) -> Scalar:
         return batch.weighted_total(phi, Reduction.SUM, PairWeights(weights))
 
     def _log_between(
-        self, batch: Sides, tau: float, reduction: Reduction, pairs: PairWeights
+        self, batch: Sides, columns: Groups, tau: float, reduction: Reduction, pairs: PairWeights
     ) -> Scalar:
-        value = log_mean_between_classes(
-            batch, rbf(tau), reduction, pairs, self._scale, self.normalize
-        )
+        scale = self._scale * self._size_factor(columns)
+        value = log_mean_between_classes(batch, rbf(tau), reduction, pairs, scale, self.normalize)
         batch.note_slope(-1 / tau, of_distances=True)
         return value
 
@@ -133,11 +146,11 @@ class GraphCutLoss(_TrainingLoss):
             return 0.0
         within = (weights * rows.counts).dot(columns.select(column_weights * columns.counts, rows))
         pairs = PairWeights(0.0, weights / (1 - within), column_weights)
-        return self._log_between(batch, float(self.tau), Reduction.SUM, pairs)
+        return self._log_between(batch, columns, float(self.tau), Reduction.SUM, pairs)
 
 
 class FacilityLocationLoss(_TrainingLoss):
-    """1.5 log(cover) + 37.5 variance_weight Var.
+    """(1.5 log(cover) + 37.5 variance_weight Var) min(1, sqrt(128 / the mean class size)).
 
     The cover is the mean, over rows weighted by w_i and over the other classes, of the row's RBF
     similarity to its nearest row in that class. `balance` runs from 0, where all rows weigh the
@@ -147,6 +160,8 @@ class FacilityLocationLoss(_TrainingLoss):
     learnable = "tau"
     settings: ClassVar = {"tau": checks.learnable, **_SHARED_SETTINGS}
     _scale, _pull = 1.5, 37.5
+    # SupCon's gradient averages over a class, and so shrinks as it grows. A maximum's does not.
+    _size_limit = 128.0
     _usual_balance = 0.4
 
     def __init__(
@@ -168,7 +183,7 @@ class FacilityLocationLoss(_TrainingLoss):
         if not others:
             return 0.0
         pairs = PairWeights(0.0, weights, 1 / float(others))
-        return self._log_between(batch, float(self.tau), Reduction.MAX, pairs)
+        return self._log_between(batch, columns, float(self.tau), Reduction.MAX, pairs)
 
 
 class LogDetLoss(_TrainingLoss):

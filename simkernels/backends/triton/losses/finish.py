@@ -13,7 +13,7 @@ from simkernels.backends.triton.losses.logits import shift_for
 _LOG_2 = tl.constexpr(math.log(2))
 _STEP = tl.constexpr(512)
 #: The sums over classes that each program of `finish_classes` leaves: see there.
-TALLIES = tl.constexpr(4)
+TALLIES = tl.constexpr(6)
 
 
 @triton.jit
@@ -119,6 +119,7 @@ def finish_classes(
     row_power: tl.float32,
     column_power: tl.float32,  # the power of its size that weighs a whole class as columns
     pull: tl.float32,
+    size_limit: tl.float32,  # the mean class size above which the loss shrinks; may be infinite
     SPLIT: tl.constexpr,
     ROWS: tl.constexpr,
     CHUNK: tl.constexpr,
@@ -160,19 +161,28 @@ def finish_classes(
     tl.store(own + programs, tl.sum(as_rows, 0))
     tl.store(own + 2 * programs, tl.sum(as_columns, 0))
     tl.store(own + 3 * programs, tl.sum(as_rows * as_columns, 0))
+    if size_limit < float("inf"):
+        tl.store(own + 4 * programs, tl.sum(tl.where(counted, sizes, 0.0), 0))
+        tl.store(own + 5 * programs, tl.sum(counted.to(tl.float32), 0))
 
     if layout.is_last_to_finish(places, padded, programs):
         scatter, weight_sum = _total(tallies, programs), _total(tallies + programs, programs)
-        pull_share = tl.where(weight_sum > 0, pull / weight_sum, 0.0)
+        factor = tl.full([], 1.0, tl.float32)
+        if size_limit < float("inf"):
+            row_count = tl.maximum(_total(tallies + 4 * programs, programs), 1.0)
+            class_count = tl.maximum(_total(tallies + 5 * programs, programs), 1.0)
+            factor = tl.sqrt(tl.minimum(size_limit * class_count / row_count, 1.0)).to(tl.float32)
+        pull_share = tl.where(weight_sum > 0, factor * pull / weight_sum, 0.0)
         # A row that is not finite has made `scatter` NaN.
-        result, pair_factor = pull_share * tl.where(scatter < 0, 0.0, scatter), slope + 0 * scatter
+        result = pull_share * tl.where(scatter < 0, 0.0, scatter)
+        pair_factor = factor * slope + 0 * scatter
         if sums is not None:
             pairs = weight_sum * _total(tallies + 2 * programs, programs)
             pairs -= _total(tallies + 3 * programs, programs)
             total = _total(sums, sum_count)
             logarithm = tl.log(total / pairs) - shift_for(bounds, bound_count) * _LOG_2
             # With one class there are no pairs.
-            result += tl.where(pairs > 0, weight * logarithm, 0.0)
+            result += tl.where(pairs > 0, factor * weight * logarithm, 0.0)
             pair_factor *= tl.where(pairs > 0, 1 / total, 0.0)
         tl.store(value, result.to(tl.float32))
         scalars = row_of(notes, layout.NOTE_ROWS, padded)

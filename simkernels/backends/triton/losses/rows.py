@@ -110,6 +110,7 @@ class PackedRows:
             row_power=recipe.row_power,
             column_power=column_power,
             pull=recipe.pull,
+            size_limit=recipe.size_limit if isinstance(recipe, LogMean) else float("inf"),
             ROWS=chunk,
             CHUNK=chunk,
             num_warps=8,
