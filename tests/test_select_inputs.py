@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from literal_greedy import assert_greedy, similarities
+from scipy.sparse import csr_array
 from test_select import RBF, draw
 
 import simkernels as sk
@@ -43,6 +44,10 @@ class Scaled(sk.GraphCut):
             {"query": ROWS[:, :4]},
             "query must be as wide as rows, which has 5 columns, but it has 4",
         ),
+        ({"query": ROWS[:2] + 100, "f": sk.GraphCut(RBF)}, "0 or 1, since a row of query"),
+        ({"rows": ROWS * 1e25, "f": sk.GraphCut(sk.RBF(1e25))}, "distances overflow"),
+        ({"rows": np.ma.masked_less(ROWS, -1)}, "rows has masked entries"),
+        ({"rows": csr_array(ROWS)}, "use toarray"),
         ({"query": ROWS[0]}, r"query\[None\]"),
         ({"query": ROWS[:0]}, "query has no rows"),
         ({"given": ROWS[:, :4]}, "given must be as wide"),
@@ -52,7 +57,7 @@ class Scaled(sk.GraphCut):
         ({"given": [-1]}, "holds -1"),
         ({"scores": np.ones(29)}, "each of the 30 rows"),
         ({"scores": with_entry(ROWS, 4, np.nan)[:, 1]}, "row 4"),
-        ({"labels": [0, 1]}, "labels has 2 entries but rows has 30"),
+        ({"labels": [0, 1]}, "labels has 2 entries but rows has 30 samples.$"),
         ({"f": sk.RBF()}, "f must be a set function"),
         ({"f": sk.CovarianceLogDet()}, "cannot maximise CovarianceLogDet"),
         ({"f": Scaled(RBF)}, "cannot maximise Scaled"),

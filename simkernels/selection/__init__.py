@@ -87,7 +87,8 @@ def _select(
     parts = parts_of(f, inputs, bar.advance)
     costs = [f.pairs_to_select(part.task) for part in parts]
     limits = [np.inf if seed is None else pairs_with_shortlist(part.task) for part in parts]
-    bar.expect(sum(map(min, costs, limits)) / peers.size)
+    counting = sum(len(part.members) * part.task.picks for part in parts)
+    bar.expect((sum(map(min, costs, limits)) + counting) / peers.size)
     found = [
         _pick(f, part, seed if cost > limit else None, peers)
         for part, cost, limit in zip(parts, costs, limits, strict=True)

@@ -89,7 +89,7 @@ def read(
     is_sorted_later = labels is None or peers.size > 1
     names = None
     if labels is not None and peers.size > 1:
-        names = np.asarray(labels, str) if is_text(labels) else sample_labels((count, 1), labels)
+        names = np.asarray(labels, str) if is_text(labels) else sample_labels((count,), labels)
     others, taken = None, np.empty(0, np.int64)
     if given is not None and (known := _source("given", given)).shape[:1] != (0,):
         if known.ndim == 1:
@@ -116,7 +116,7 @@ def read(
 def _grouped(count: int, labels: Labels | None) -> tuple[Integers, Groups]:
     if labels is None:
         return np.arange(count), Groups.of_sizes(np.array([count] if count else [], np.int64))
-    return group(sample_labels((count, 1), labels, names=("rows", "labels")))
+    return group(sample_labels((count,), labels, names=("rows", "labels")))
 
 
 def _source(name: str, value: Rows) -> _Source:
@@ -125,11 +125,15 @@ def _source(name: str, value: Rows) -> _Source:
         if value.layout != torch.strided or value.is_complex():
             raise TypeError(f"{name} must be dense and real. For a sparse tensor use to_dense().")
         return value.detach()
+    if np.ma.is_masked(value):
+        raise ValueError(f"{name} has masked entries. Leave out their rows, or use filled().")
     array = np.asarray(value)
     if array.dtype.kind not in "biuf":
         raise TypeError(
             f"{name} must be a tensor or a dense array of numbers, but got "
             f"{type(value).__name__} with entries of {array.dtype}."
+            + " For a sparse matrix use toarray()."
+            * hasattr(value, "toarray")
         )
     return array
 
@@ -158,8 +162,8 @@ def _working(
         if gathered.guard is not None and gathered.guard.isnan():
             place = piece.start + int(part.isfinite().all(1).byte().argmin())
             raise ValueError(
-                f"Row {place if order is None else order[place]} of {name} is not finite. Remove "
-                "it, or fill it in."
+                f"Row {place if order is None else order[place]} of {name} is not finite in "
+                f"{like.dtype}. Remove it, or fill it in."
             )
         rows[piece] = gathered.rows
     return rows

@@ -13,6 +13,7 @@ from simkernels.selection.inputs import Inputs
 from simkernels.similarity import Kind, Phi
 
 _PROBES = 32
+_LEAST = 2.0**-20  # a few roundings of a similarity near 1
 
 
 class Part(NamedTuple):
@@ -64,13 +65,21 @@ def quotas(k: int, sizes: Integers, free: Integers) -> Integers:
 def _check_tau(task: Task) -> None:
     """Similarities that are all 0 or 1 would leave the picks to the order of the rows."""
     rows, decay = task.rows, task.similarity.phi.decay
-    probes = rows[:: -(-len(rows) // _PROBES)].contiguous()
-    squares = task.similarities(probes, rows, Phi(Kind.SQUARED_DISTANCE))
-    exponents, least = squares * decay, 8 * 2.0**-23
-    if ((exponents > least) & (exponents < -np.log(least))).any() or not squares.any():
-        return
-    usual = float(torch.median(squares[squares > 0])) ** 0.5
-    raise ValueError(
-        f"With {task.similarity!r} every similarity is 0 or 1, since these rows are about "
-        f"{usual:.3g} apart. Use tau={usual / 2:.3g}."
-    )
+    # A row's similarity to itself drowns any below rounding. One to a query counts until it is 0.
+    for name, others, most in ("rows", rows, -np.log(_LEAST)), ("query", task.query, 80.0):
+        if others is None:
+            continue
+        probes = others[:: -(-len(others) // _PROBES)].contiguous()
+        squares = task.similarities(probes, rows, Phi(Kind.SQUARED_DISTANCE))
+        exponents = squares * decay
+        if ((exponents > _LEAST) & (exponents < most)).any() or not squares.any():
+            continue
+        if name == "query" and (exponents <= _LEAST).any():
+            continue
+        usual = float(torch.median(squares[squares > 0])) ** 0.5
+        if usual == np.inf:
+            raise ValueError("The squared distances overflow. Scale the rows down, and tau too.")
+        raise ValueError(
+            f"With {task.similarity!r} every similarity is 0 or 1, since a row of {name} is about "
+            f"{usual:.3g} from the others. Use tau={usual / 2:.3g}."
+        )
