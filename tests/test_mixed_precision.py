@@ -20,9 +20,9 @@ def prepare(request):
 class Training:
     """A linear layer under autocast, with its optimiser and scaler."""
 
-    def __init__(self, loss, dtype=torch.float16, weight=1.0):
+    def __init__(self, loss, dtype=torch.float16, weight=1.0, length=1.0):
         self.loss, self.dtype, self.weight = loss, dtype, weight
-        self.matrix = nn.Parameter((torch.eye(5) + randn(5, 5) / 8).float())
+        self.matrix = nn.Parameter(length * (torch.eye(5) + randn(5, 5) / 8).float())
         self.optimizer = torch.optim.SGD([self.matrix], lr=0.1)
         self.scaler = torch.amp.GradScaler("cpu", init_scale=SCALE)
 
@@ -47,13 +47,13 @@ def expected_with_scale(call, z, labels, scale: float) -> Expected:
 
 
 # The scale is past float16's range, so it must be applied in float32. The weight keeps the
-# gradients of the losses that sum over the batch within that range.
+# gradients of the losses that sum over the batch within that range, and long rows the others'.
 @each(LOSSES)
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 def test_the_scaler_gets_the_scaled_gradient_and_takes_its_step(call, dtype, prepare):
     x, labels = draw(call)
-    weight = 1.0 if call.normalizes else 2.0**-8
-    training = Training(prepare(call.run), dtype, weight)
+    length, weight = (8.0, 1.0) if call.normalizes else (1.0, 2.0**-8)
+    training = Training(prepare(call.run), dtype, weight, length)
     before = training.matrix.detach().clone()
     z, value = training.step(x, labels)
     assert (z.dtype, z.grad.dtype, value.dtype) == (dtype, dtype, torch.float32)
