@@ -151,6 +151,8 @@ def pytest_collection_modifyitems(config, items):
         left_out = too_slow_to_interpret(items)
     config.hook.pytest_deselected(items=list(left_out))
     items[:] = [item for item in items if item not in left_out]
+    # These take minutes, and at the end they would leave the other workers idle.
+    items.sort(key=lambda item: item.path.name != "test_triton_compile.py")
 
 
 @pytest.fixture(params=BACKENDS, ids=str)

@@ -16,7 +16,7 @@ import simkernels
 SHARED_MEMORY = {75: 64 * 1024, 80: 99 * 1024, 89: 99 * 1024, 90: 227 * 1024}
 TENSOR_CORES = {80: "mma.sync", 89: "mma.sync", 90: "wgmma"}
 # Their narrow offsets stay within a tile, and `MAX_SIDE` or the registers bound its size.
-BOUNDED = ("_factor", "pack", "walk_pairs", "walk_nearest", "add_panel")
+BOUNDED = ("_factor", "invert_gram", "pack", "walk_pairs", "walk_nearest", "add_panel")
 
 # Each takes a minute or two until Triton has cached it. These have both configurations of tiles.
 TARGETS = [(80, "float32"), (90, "float32"), (90, "float64")]

@@ -50,6 +50,7 @@ class Plan(NamedTuple):
     split: bool
     resident: bool  # whether a program can hold a block of rows and their gradient
     chunk: int  # the columns that a kernel which visits no pairs takes at a time
+    class_rows: int  # the rows that one program of `finish_classes` takes
     without_gradient: Tiles
     with_gradient: Tiles
     nearest: Tiles
@@ -102,13 +103,16 @@ def spans(whole: range, step: int) -> list[range]:
 
 def tiles_for(depth: int, split: bool, capability: int) -> tuple[Tiles, Tiles, Tiles, Tiles]:
     """For a walk without a gradient, one with it, a search for nearest rows, and a product."""
-    chunk = 64 if depth % 128 else 128
-    product = Tiles(128, 32, chunk, 8, 3, 1) if split else Tiles(128, 64, chunk, 4, 3, 2)
-    if depth > (128 if split else 256):
+    chunk, is_hopper = 64 if depth % 128 else 128, capability // 10 == 9
+    product = Tiles(128, 64, chunk, 4, 3, 2) if is_hopper else Tiles(128, 64, chunk, 8, 3, 1)
+    product = Tiles(128, 32, chunk, 8, 3, 1) if split else product
+    # Hopper multiplies from shared memory. Others need registers for the operands too.
+    widest = (64 if split else 128) * (1 + is_hopper)
+    if depth > widest:
         wide = Tiles(128, 64, 32, 8, 3, 2) if split else Tiles(128, 64, 64, 4, 3, 2)
         return wide, wide, Tiles(64, 64, 32 if split else 64, 4, 3, 3), product
     tiles = Tiles(64, 64, depth, 4, 2, 2)
-    is_full = depth == (128 if split else 256)
+    is_full = depth == widest and (is_hopper or split)
     return tiles, tiles._replace(columns=32, stages=3) if is_full else tiles, tiles, product
 
 
@@ -127,4 +131,5 @@ def plan_for(count: int, pairs: int, width: int, split: bool, where: torch.devic
     stride = depth + layout.EXTRA_COLUMNS.value * split
     border, resident = unit * ceil_div(pairs, unit), tiles[0].depth == depth
     padded = border + unit * ceil_div(count - pairs, unit)
-    return Plan(padded, border, depth, stride, split, resident, chunk, *tiles, facts.processors)
+    sizes = chunk, chunk if facts.capability // 10 == 9 else chunk // 2
+    return Plan(padded, border, depth, stride, split, resident, *sizes, *tiles, facts.processors)

@@ -91,7 +91,7 @@ class PackedRows:
     ) -> None:
         chunk, self.row_power = self.plan.chunk, recipe.row_power
         chunks = self.plan.depth // chunk
-        programs = self.plan.padded // chunk * chunks
+        programs = self.plan.padded // self.plan.class_rows * chunks
         self.means = None if self.grad is None else torch.empty_like(self.grad)
         finish_classes.launch(
             programs,
@@ -111,7 +111,7 @@ class PackedRows:
             column_power=column_power,
             pull=recipe.pull,
             size_limit=recipe.size_limit if isinstance(recipe, LogMean) else float("inf"),
-            ROWS=chunk,
+            ROWS=self.plan.class_rows,
             CHUNK=chunk,
             num_warps=8,
         )

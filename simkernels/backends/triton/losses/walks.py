@@ -100,7 +100,9 @@ class Walks:
         panels = plan.panels(plans.PANEL_ROWS)
         blocks = [(rows, self.everything[plan.border or rows.start :]) for rows in panels]
         panel = self._new_panel(panels[0])
-        return self._walk(task, blocks, plan.with_gradient, True, out, bounds, None, panel, True)
+        # Two exponentials to a pair need more registers than four warps have.
+        tiles = plan.with_gradient._replace(warps=8) if self.is_sharp else plan.with_gradient
+        return self._walk(task, blocks, tiles, True, out, bounds, None, panel, True)
 
     def _walk(
         self,
