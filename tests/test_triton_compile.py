@@ -18,10 +18,12 @@ TENSOR_CORES = {80: "mma.sync", 89: "mma.sync", 90: "wgmma"}
 # Their narrow offsets stay within a tile, and `MAX_SIDE` or the registers bound its size.
 BOUNDED = ("_factor", "invert_gram", "pack", "walk_pairs", "walk_nearest", "add_panel")
 
-# Each takes a minute or two until Triton has cached it. These have both configurations of tiles.
-TARGETS = [(80, "float32"), (90, "float32"), (90, "float64")]
+# Each takes up to three minutes until Triton has cached it. These have both configurations of tiles.
+TARGETS = [(90, "float32"), (90, "float64")]
 if MODE == "everything":
-    TARGETS += [(89, "float32"), (80, "float64"), (89, "float64"), (75, "float32"), (75, "float64")]
+    TARGETS += [
+        (capability, mode) for capability in (75, 80, 89) for mode in ("float32", "float64")
+    ]
     TARGETS += [(capability, "tf32") for capability in TENSOR_CORES]
 
 
