@@ -18,7 +18,7 @@ TENSOR_CORES = {80: "mma.sync", 89: "mma.sync", 90: "wgmma"}
 # Their narrow offsets stay within a tile, and `MAX_SIDE` or the registers bound its size.
 BOUNDED = ("_factor", "invert_gram", "pack", "walk_pairs", "walk_nearest", "add_panel")
 
-# Each takes up to three minutes until Triton has cached it. These have both configurations of tiles.
+# Each takes minutes until Triton has cached it. These have both configurations of tiles.
 TARGETS = [(90, "float32"), (90, "float64")]
 if MODE == "everything":
     TARGETS += [
