@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 import re
 import subprocess
 import sys
@@ -12,6 +13,7 @@ from rich.console import Console
 
 import simkernels as sk
 from simkernels import cli
+from simkernels.analysis.paper import EXPERIMENTS
 from simkernels.cli.demo import speed, training
 from simkernels.cli.dense import DenseForm
 from simkernels.cli.dense_losses import DEFAULT_LOSSES
@@ -37,7 +39,19 @@ def test_help_lists_the_commands_without_loading_the_heavy_libraries():
     arguments = [sys.executable, "-X", "importtime", "-m", "simkernels", "--help"]
     done = subprocess.run(arguments, capture_output=True, text=True, check=True)
     assert "demo" in done.stdout and "info" in done.stdout
-    assert not re.search(r"\| +(sklearn|matplotlib)$", done.stderr, re.MULTILINE)
+    assert not re.search(r"\| +(torch|numpy|pandas)$", done.stderr, re.MULTILINE)
+
+
+def test_a_command_loads_the_package_s_names_as_it_needs_them(monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["/usr/bin/simkernels", "info"])
+    package = importlib.util.module_from_spec(sk.__spec__)
+    sk.__spec__.loader.exec_module(package)
+    assert "select" not in vars(package)
+    assert package.select is sk.select and package.backends is sk.backends
+
+
+def test_the_help_names_each_experiment(command):
+    assert all(name in command("paper", "--help")[1] for name in EXPERIMENTS)
 
 
 def test_info_names_the_versions_backends_and_instruction_set(command):

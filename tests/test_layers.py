@@ -18,6 +18,7 @@ LAYERS = [  # from the bottom up
     {"measures", "selection"},
     {"losses"},
     {"score"},
+    {"public"},
     {"__init__", "files"},
     {"ciml", "analysis", "integrations"},
     {"cli"},

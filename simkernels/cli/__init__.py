@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from simkernels.cli import check, ciml, demo, info, paper, report, select
+from simkernels.cli import ciml, demo, info, paper, report, select
 
 app = typer.Typer(
     help="Submodular information measures as fast, differentiable PyTorch losses.",
@@ -14,8 +14,17 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+
+
+@app.command("check")
+def run_check() -> None:
+    """Compare each loss and op with float64 on this GPU or CPU, and time it against torch."""
+    from simkernels.cli import check
+
+    check.run()
+
+
 app.add_typer(ciml.app, name="ciml")
-app.command("check")(check.run)
 app.command("demo")(demo.run)
 app.command("info")(info.run)
 app.command("paper")(paper.run)

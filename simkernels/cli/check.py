@@ -6,7 +6,6 @@ import contextlib
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import torch
 import typer
@@ -16,13 +15,12 @@ from torch import Tensor
 
 from simkernels.backends import backend_for, name_of, use_backend
 from simkernels.backends.failures import describe_device
+from simkernels.cli import check_cases
+from simkernels.cli.check_cases import Call, Case
 from simkernels.cli.info import environment
 from simkernels.cli.output import plain_console, say
 from simkernels.verify import samples
 from simkernels.verify.comparison import Parts, converted, expect, outcome
-
-if TYPE_CHECKING:
-    from simkernels.cli.check_cases import Call, Case
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 WIDTH, ROWS_PER_CLASS = 128, 40
@@ -113,9 +111,6 @@ def _name(dtype: torch.dtype) -> str:
 
 
 def run() -> None:
-    """Compare each loss and op with float64 on this GPU or CPU, and time it against torch."""
-    from simkernels.cli.check_cases import CASES
-
     deadline, console = time.monotonic() + BUDGET, plain_console()
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     backend = name_of(backend_for(torch.empty(0, device=device)))
@@ -123,7 +118,7 @@ def run() -> None:
     say(f"Checking the {backend!r} backend on {describe_device(device)}")
     # Chosen by name, so that a fault shows here and `reference` does not take over.
     with use_backend(backend):
-        rows = [compare(case, dtype, device) for case in CASES for dtype in DTYPES]
+        rows = [compare(case, dtype, device) for case in check_cases.CASES for dtype in DTYPES]
         for row in rows:
             if not row.complaint and time.monotonic() < deadline:
                 try:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from rich import box
@@ -11,20 +11,26 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from simkernels.analysis import paper
 from simkernels.cli.output import make_folder, plain_console, say
 from simkernels.files.atomic import replacing
+
+if TYPE_CHECKING:
+    from simkernels.analysis import paper
 
 
 def run(
     experiment: Annotated[
         str | None,
-        typer.Argument(help=f"One of {', '.join(paper.EXPERIMENTS)}. All six if left out."),
+        typer.Argument(
+            help="One of variance, volume, imbalance, separation, mahalanobis, overlap. All six if "
+            "left out."
+        ),
     ] = None,
     output: Annotated[Path, typer.Option(help="The directory for the figures.")] = Path(),
     seed: Annotated[int, typer.Option(min=0, help="Fixes the synthetic data.")] = 0,
 ) -> None:
     """Run the paper's experiments, print our numbers beside its own, and save a figure of each."""
+    from simkernels.analysis import paper
     from simkernels.cli import paper_figures
 
     names = paper.EXPERIMENTS if experiment is None else [paper.check_experiment(experiment)]

@@ -1,8 +1,8 @@
 """Embeddings from a user's file, with their labels and ids, for `report` and `select`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
@@ -27,14 +27,25 @@ from simkernels.files.tables import Table, read_table
 
 @dataclass(frozen=True)
 class Embeddings:
-    embeddings: Array
-    labels: Array | None
+    embeddings: Array  # [n, d] in the file's own type, and perhaps a read-only map of the file
+    labels: Array | None  # [n]
     origin: str  # which columns or variables were taken, for the user to check
     #: Reads the ids, and so refuses bad ones only where they matter.
     rows: Callable[[], Rows]
     variable: str = ""  # of an array
     features: Sequence[str] = ()  # the names in a table's header
     unused: Sequence[str] = ()
+    #: The short columns of text that are neither the ids nor the labels, each [n], by name.
+    texts: Mapping[str, Array] = field(default_factory=dict)
+
+    @property
+    def ids(self) -> Array | None:
+        """[n] text, as it went in."""
+        return self.rows().ids
+
+    @property
+    def id_title(self) -> str:
+        return self.rows().id_title
 
 
 def read_embeddings(
@@ -142,7 +153,9 @@ def _from_table(
     if unused := [column for column in others if labels is None or column != roles.label]:
         origin += f" Not used: {listed(table.name(c) or f'column {c + 1}' for c in unused)}."
     features = [table.name(column) for column in roles.rest if table.layout.header]
-    return Embeddings(values, labels, origin, with_ids, "", features, list(map(table.name, others)))
+    texts = {table.title(c): table.text(c) for c in unused if c != roles.id and table.is_text(c)}
+    unused_names = list(map(table.name, others))
+    return Embeddings(values, labels, origin, with_ids, "", features, unused_names, texts)
 
 
 def check_filled(table: Table, taken: Sequence[int], values: Array) -> None:

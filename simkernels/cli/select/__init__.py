@@ -8,7 +8,6 @@ from typing import Annotated
 
 from typer import Option
 
-from simkernels import checks
 from simkernels.cli import reading
 from simkernels.cli.output import STDOUT, check_outputs, picture_format, say
 from simkernels.cli.select.functions import Function, set_function
@@ -51,6 +50,7 @@ def run(
     feature_column: reading.FeatureColumns = None,
 ) -> None:
     """Pick the rows that best stand for the rest, or are most like a query."""
+    from simkernels import checks
     from simkernels.cli.select import drawing, inputs
     from simkernels.cli.select.coverage import coverage
     from simkernels.cli.select.picking import pick

@@ -1,5 +1,7 @@
 """The set functions of `simkernels select`, with settings that follow from the rows and k."""
 
+from __future__ import annotations
+
 from enum import StrEnum
 
 import simkernels as sk
