@@ -21,6 +21,7 @@ from simkernels.ciml.baselines import SVM, baselines
 
 PAPER = ["LandUse_21", "Scene_15", "MSRC_v1"]
 OTHERS = ["UCI_Digits", "my_UCI", "100Leaves", "BBCSport", "Data_3Sources"]
+FURTHER = ["Movies", "Reuters-1200", "NGs", "CCV"]
 MISSING_SHARE = 0.3
 
 COMPARED = {"CIML": CIMLClassifier(), SVM: baselines(0)[SVM]}
@@ -29,7 +30,7 @@ VARIANTS["mine_weight=1"] = CIMLClassifier(mine_weight=1.0)
 VARIANTS["with GraphCutLoss on Z"] = CIMLClassifier(sim_loss=sk.GraphCutLoss())
 #: The data sets, the models, and the share of the views that is removed.
 TABLES: dict[str, tuple[list[str], dict[str, Any], float]] = {
-    "accuracy": (PAPER + OTHERS, COMPARED, 0.0),
+    "accuracy": (FURTHER + PAPER + OTHERS, COMPARED, 0.0),
     "missing": ([*PAPER, "100Leaves", "BBCSport"], COMPARED, MISSING_SHARE),
     "ablation": (PAPER[:2], {"CIML": COMPARED["CIML"], **VARIANTS}, 0.0),
 }
