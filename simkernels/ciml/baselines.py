@@ -11,6 +11,7 @@ from sklearn.model_selection import GridSearchCV, KFold, StratifiedKFold
 from sklearn.pipeline import make_pipeline
 from sklearn.svm import SVC
 
+from simkernels.ciml import inputs
 from simkernels.ciml.scaling import Scaling
 from simkernels.files.arrays import Array
 
@@ -27,10 +28,11 @@ class JoinedViews(TransformerMixin, BaseEstimator):  # type: ignore[misc]
     """CIML's own scaling, with the training mean for a missing view."""
 
     def fit(self, views: list[Array], labels: Any = None) -> Self:
-        self.scalings_ = [Scaling.fit(view) for view in views]
+        self.scalings_ = [Scaling.fit(view) for view in inputs.separate(views, None)[0]]
         return self
 
     def transform(self, views: list[Array]) -> Array:
+        views = inputs.separate(views, None)[0]
         scaled = [scaling(view) for scaling, view in zip(self.scalings_, views, strict=True)]
         joined: Array = np.nan_to_num(np.hstack(scaled))
         return joined

@@ -148,7 +148,10 @@ def _check_row_order(frames: list[pd.DataFrame]) -> None:
 
 
 def _dense(view: Any) -> Array:
-    dense: Array = view.toarray() if scipy.sparse.issparse(view) else view
+    dense: Array = view
+    if scipy.sparse.issparse(view):
+        dense = view.toarray()
+        dense[np.isnan(dense).any(axis=1)] = np.nan  # One stored NaN marks the view as missing.
     return dense
 
 
