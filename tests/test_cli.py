@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 import importlib.util
+import io
 import re
 import subprocess
 import sys
 
+import numpy as np
+import pandas as pd
 import pytest
 import torch
+from ciml_data import blobs, tiny
 from rich.console import Console
 
 import simkernels as sk
 from simkernels import cli
 from simkernels.analysis.paper import EXPERIMENTS
+from simkernels.ciml import load_views
 from simkernels.cli.demo import speed, training
 from simkernels.cli.dense import DenseForm
 from simkernels.cli.dense_losses import DEFAULT_LOSSES
@@ -116,6 +121,25 @@ def test_a_picture_is_not_saved_under_the_name_of_a_dash(command, tmp_path, monk
     monkeypatch.chdir(tmp_path)
     code, _, err = command(*arguments.split(), "--output", "-")
     assert code == 1 and "standard output" in err and not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("prefixes", [("", ""), ("a", "b")])
+def test_predict_reads_pandas_exports_in_any_letter_case_and_keeps_their_index(
+    command, tmp_path, prefixes
+):
+    views, labels = blobs(sizes=(3, 3))
+    files = [tmp_path / "left.csv", tmp_path / "right.csv"]
+    frames = [pd.DataFrame(view).add_prefix(p) for view, p in zip(views, prefixes, strict=True)]
+    frames[0].assign(label=labels).to_csv(files[0])
+    frames[1].to_csv(files[1])
+    model = tiny(epochs=1).fit(load_views(files), labels)
+    model.save(tmp_path / "model.ciml")
+    frames[1].rename(columns=str.upper).iloc[:, ::-1].to_csv(files[1])
+    code, out, err = command("ciml", "predict", tmp_path / "model.ciml", *files, "--output", "-")
+    assert code == 0, err
+    table = pd.read_csv(io.StringIO(out))
+    assert table["id"].tolist() == list(range(60))
+    np.testing.assert_allclose(table.iloc[:, 2:], model.predict_proba(views), atol=1e-6)
 
 
 def test_the_demo_trains_on_a_long_tail_and_tests_on_other_images():

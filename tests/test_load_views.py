@@ -7,7 +7,8 @@ import pytest
 from scipy import sparse
 from scipy.io import savemat
 
-from simkernels.ciml.loading import load_views
+from simkernels.ciml.loading import load_views, read
+from simkernels.ciml.loading.reading import Reading
 
 RANDOM = np.random.default_rng(0)
 A, B = RANDOM.normal(size=(12, 3)), RANDOM.integers(1, 200, (12, 20)).astype(np.uint8)
@@ -27,7 +28,9 @@ def assert_views(data, *expected):
     assert data.view_sizes == [np.shape(view)[1] for view in expected]
     for view, values in zip(data.views, expected, strict=True):
         assert view.dtype == np.float64
-        np.testing.assert_allclose(view, values, rtol=1e-12)
+        np.testing.assert_allclose(
+            view.toarray() if sparse.issparse(view) else view, values, rtol=1e-12
+        )
 
 
 @pytest.fixture
@@ -53,6 +56,12 @@ LAYOUTS = {
     "split": {
         **{"x1_test": A[9:], "x2_test": B[9:], "gt_test": Y[9:]},
         **{"x1_train": A[:9], "x2_train": B[:9], "gt_train": Y[:9]},
+    },
+    "a cell, and its matrices again": {
+        "X": cell(A, B),
+        "a": A,
+        "b": sparse.csc_matrix(B.T),
+        "Y": Y,
     },
     "split cells": {
         **{"trainX": cell(A[:8], B[:8]), "testX": cell(A[8:], B[8:])},
@@ -132,8 +141,8 @@ SQUARE = RANDOM.normal(size=(12, 12))
     [
         ({"X": cell(A.T, 2 * A.T)}, "samples_in", "columns", [A, 2 * A]),
         ({"X": cell(SQUARE, -SQUARE), "Y": Y}, "samples_in", "columns", [SQUARE.T, -SQUARE.T]),
-        ({"X": cell(A, B), "Z": cell(B, A), "Y": Y}, "views", "Z", [B, A]),
-        ({"X": cell(A, B), "extra": A, "Y": Y}, "views", "X", [A, B]),
+        ({"X": cell(A, B), "Z": cell(B, -A), "Y": Y}, "views", "Z", [B, -A]),
+        ({"X": cell(A, B), "extra": -A, "Y": Y}, "views", "X", [A, B]),
         ({"X": cell(A, B), "coarse": Y % 2, "fine": Y}, "labels", "fine", [A, B]),
         ({"X": cell(A, B), "fold": Y}, "labels", False, [A, B]),
         ({"a": A, "b": B, "W": SQUARE + SQUARE.T, "Y": Y}, "views", ["a", "b"], [A, B]),
@@ -159,10 +168,10 @@ def test_an_ambiguous_file_lists_its_variables_and_names_the_argument(
     [
         ({"X": cell(A, B), "Y": Y[:-1]}, "11 labels"),
         ({"X1": A, "X2": B[:-1], "Y": Y}, "number of samples"),
-        ({"X": cell(np.where(A[4, 1] == A, np.nan, A), B), "Y": Y}, "sample 5, feature 2"),
+        ({"X": cell(np.where(A[4, 1] == A, np.nan, A), B), "Y": Y}, "row 5, column 'X.1.:2'"),
         ({"X": cell(A, B), "Y": np.where(Y == 2, np.nan, Y)}, "one class for each sample"),
         ({"X": cell(A, B, Y)}, "labels"),
-        ({"X": np.ones((2, 12, 3)), "Y": Y}, "matrix"),
+        ({"X": np.ones((2, 12, 3)), "Y": Y}, "number of samples"),
         (
             {"a_train": A, "a_test": A, "b_train": B, "b_test": B, "Y_train": Y},
             "same views and labels",
@@ -216,7 +225,7 @@ def test_remarks_and_a_label_column_yet_to_be_filled_are_passed_over(join):
 def test_without_ids_rows_are_matched_by_position(join):
     data = join("0.5,1.5\n2.5,3.5\n", ",a\n0,4.5\n1,5.5\n")
     assert_views(data, [[0.5, 1.5], [2.5, 3.5]], [[4.5], [5.5]])
-    assert (data.ids, data.labels, data.feature_names) == (None, None, [None, ["a"]])
+    assert (data.ids.tolist(), data.labels, data.feature_names) == (["0", "1"], None, [None, ["a"]])
 
 
 def test_a_saved_index_that_is_out_of_order_is_the_id(join):
@@ -266,11 +275,9 @@ def test_a_bad_csv_file_is_refused_with_its_name_and_row(join, texture, cause):
     assert "texture.csv" in str(error.value) or cause == "none of its ids"
 
 
-def test_arguments_for_the_other_kind_of_file_are_refused(join, load):
-    with pytest.raises(ValueError, match="label_column"):
-        join(COLOUR, labels="species")
-    with pytest.raises(ValueError, match="for CSV"):
-        load(LAYOUTS["cell"], label_column="Y")
+def test_labels_and_label_column_name_a_column_or_a_variable_alike(join, load):
+    assert join(COLOUR.replace("species", "tree"), labels="tree").labels[1] == "elm"
+    assert load({"X": cell(A, B), "a": Y % 2, "b": Y}, label_column="b").labels[2] == 3
     with pytest.raises(ValueError, match="no column 'kind'"):
         join(COLOUR, label_column="kind")
 
@@ -322,7 +329,7 @@ def test_empty_rows_that_are_only_gaps_are_skipped_and_unclear_ones_refused(join
 
 def test_saved_indexes_that_differ_are_refused_until_their_meaning_is_given(join):
     texts = pd.DataFrame(A)[:-1].to_csv(), pd.DataFrame(2 * A)[1:].to_csv()
-    with pytest.raises(ValueError, match="'Unnamed: 0' with id_column"):
+    with pytest.raises(ValueError, match=r"'Unnamed: 0'.* with id_column"):
         join(*texts)
     assert_views(join(*texts, id_column="Unnamed: 0"), holed(A, 11), holed(2 * A, 0))
     assert_views(join(*texts, ignore_columns="Unnamed: 0"), A[:-1], 2 * A[1:])
@@ -391,3 +398,69 @@ def test_one_sample_opens_once_its_side_is_given(tmp_path):
     data = load_views(tmp_path / "one.npz", samples_in="rows")
     assert_views(data, A[:1], B[:1])
     assert (data.labels.tolist(), data.ids.tolist()) == ([2], ["p"])
+
+
+def test_matrices_named_like_parts_beside_a_whole_one_are_views(tmp_path):
+    np.savez(tmp_path / "a.npz", image=B, train_stats=A, test_stats=-A, y=Y)
+    assert_views(load_views(tmp_path / "a.npz"), B, -A, A)
+
+
+def test_the_parts_of_a_data_set_are_not_read_as_views_in_columns(load):
+    parts = {"": B, "V": B[:8], "Te": B[:6]}
+    views = {f"X{part}{k}": x * float(k) for part, x in parts.items() for k in (1, 2)}
+    labels = {"trainLabel": Y, "tuneLabel": Y[:8], "testLabel": Y[:6]}
+    for variables, choice in [(views | labels, None), (views | labels, False), (views, None)]:
+        with pytest.raises(ValueError, match="with views=NAME"):
+            load(variables, labels=choice)
+    data = load(views | labels, views=["X1", "X2"])
+    assert_views(data, B, 2.0 * B)
+    assert data.labels.tolist() == Y.tolist()
+
+
+def test_images_are_flattened(tmp_path, load):
+    images = B.reshape(12, 4, 5, 1)
+    np.savez(tmp_path / "a.npz", a=images, b=A[:, :, None])
+    assert_views(load_views(tmp_path / "a.npz"), B, A)
+    assert_views(load({"X": cell(np.moveaxis(images[..., 0], 0, -1), A), "Y": Y}), B, A)
+
+
+def test_a_sparse_view_stays_sparse_and_stores_nan_where_it_is_missing(load):
+    wide = sparse.hstack([sparse.csc_matrix(A), sparse.csc_matrix((12, 500))], "csc")
+    view = load({"V1": wide, "V2": B, "mask": PRESENT, "y": Y}, mask="mask").views[0]
+    expected = wide.toarray() * PRESENT[:, :1]
+    expected[[1, 4], 0] = np.nan
+    assert sparse.issparse(view) and view.nnz == 32
+    np.testing.assert_array_equal(view.toarray(), expected)
+    with pytest.raises(ValueError, match="'V1:504' may not be a feature"):
+        load({"V1": sparse.hstack([wide, Y[:, None]]), "V2": B, "y": Y})
+
+
+def test_each_view_may_have_a_file_of_any_format(tmp_path):
+    np.save(tmp_path / "a.npy", A)
+    sparse.save_npz(tmp_path / "b.npz", sparse.csr_matrix(B))
+    pd.DataFrame({"c": list(-A), "d": list(B)}).to_parquet(tmp_path / "c.parquet", index=False)
+    np.savetxt(tmp_path / "labels.txt", Y)
+    data = load_views(sorted(tmp_path.iterdir()))
+    assert_views(data, A, B, -A, B)
+    assert (data.view_names, data.labels.tolist()) == (list("abcd"), Y.tolist())
+
+
+def test_the_same_whole_numbers_in_each_table_may_be_the_ids(join):
+    texts = "patient,x\n70,0.5\n12,1.5\n45,2.5\n", "patient,x\n45,3.5\n70,4.5\n12,5.5\n"
+    with pytest.raises(ValueError, match="matched on 'patient'"):
+        join(*texts)
+    assert_views(join(*texts, id_column="patient"), [[0.5], [1.5], [2.5]], [[4.5], [5.5], [3.5]])
+
+
+def test_an_id_comes_out_as_it_went_in_though_its_accents_are_composed_in_another_file(join):
+    data = join("id,x\ne\u0301,0.5\nb,1.5\n", "id,y\nb,2.5\n\xe9,3.5\n")
+    assert (data.ids.tolist(), data.views[1].tolist()) == (["e\u0301", "b"], [[3.5], [2.5]])
+
+
+def test_new_samples_need_no_labels_to_be_read_as_the_earlier_ones_were(load, join, tmp_path):
+    earlier = load({"X": cell(A.T, -A.T), "Y": Y}).reading
+    savemat(tmp_path / "new.mat", {"X": cell(A[:5].T, -A[:5].T)})
+    assert_views(read(tmp_path / "new.mat", Reading(), earlier), A[:5], -A[:5])
+    earlier = join(COLOUR).reading
+    (tmp_path / "new.csv").write_text(COLOUR.replace("elm", ""))
+    assert read(tmp_path / "new.csv", Reading(), earlier).view_sizes == [2]

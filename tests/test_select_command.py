@@ -1,7 +1,9 @@
 """`simkernels select`: its files in, and its CSV and picture out."""
 
+import contextlib
 import csv
 import io
+import shutil
 import sys
 from pathlib import Path
 from xml.etree import ElementTree
@@ -25,9 +27,14 @@ LABELS = np.array(list("aaaaabbb"))
 IDS = np.array([f"00{row}" for row in range(8)])
 
 
-@pytest.fixture
-def select(command, tmp_path, monkeypatch):  # noqa: F811
-    monkeypatch.chdir(tmp_path)
+@pytest.fixture(scope="module")
+def samples(tmp_path_factory):
+    with contextlib.chdir(tmp_path_factory.mktemp("samples")):
+        write_samples()
+        return Path.cwd()
+
+
+def write_samples():
     frame = pd.DataFrame(Z, columns=["u", "v"])
     frame.to_csv("bare.csv", index=False)
     frame.assign(id=IDS, label=LABELS).to_csv("table.csv", index=False)
@@ -48,6 +55,11 @@ def select(command, tmp_path, monkeypatch):  # noqa: F811
     arrays |= {"wide": np.ones((2, 3)), "nan": np.where(Z > 8, np.nan, Z)}
     for name, array in (arrays | {"coded": np.c_[Z, [7] * 5 + [900] * 3]}).items():
         np.save(f"{name}.npy", array)
+
+
+@pytest.fixture
+def select(command, samples, tmp_path, monkeypatch):  # noqa: F811
+    monkeypatch.chdir(shutil.copytree(samples, tmp_path, dirs_exist_ok=True))
     return lambda arguments: command("select", *arguments.split())
 
 
@@ -217,16 +229,16 @@ def test_only_a_terminal_gets_a_progress_bar(select, monkeypatch, is_terminal):
         ("coded.npy -k 2", "'coded:3' may not be a feature"),
         ("twice.csv -k 2", "the same id, 'p'"),
         ("two.npz -k 2", "--variable"),
-        ("two.npz -k 2 --variable z --id-column group", "Leave out --id-column"),
+        ("two.npz -k 2 --variable z --id-column group", "the same id, '0'"),
         ("nan.npy -k 2", "nan.npy: row 7"),
         ("same.npy -k 2", "--no-normalize"),
         ("same.npy -k 2 --no-normalize", "all its rows are equal"),
         ("z.npy -k 2 --query nan.npy", "nan.npy: row 7"),
-        ("z.npy -k 2 --query none.npy", "none.npy: the array has shape [0, 2]"),
+        ("z.npy -k 2 --query none.npy", "none [0, 2]"),
         ("z.npy -k 2 --query wide.npy", "wide.npy: its rows have 3 features"),
-        ("bare.csv -k 2 --given two.npz", "which array"),
-        ("bare.csv -k 2 --query renamed.csv", "renamed.csv: it lacks 'v'"),
-        ("bare.csv -k 2 --given wider.csv", "wider.csv: it has numbers in 'w'"),
+        ("bare.csv -k 2 --given two.npz", "several arrays"),
+        ("bare.csv -k 2 --query renamed.csv", "bare.csv has 'v', 'w'"),
+        ("bare.csv -k 2 --given wider.csv", "bare.csv has 'w'"),
         ("z.npy -k 2 --query pair.npy --function saturated-coverage", "cannot search"),
         ("z.npy -k 2 --tau 0", "--tau must be positive"),
         ("z.npy -k 2 --tau 1e-9", "every similarity is 0 or 1"),

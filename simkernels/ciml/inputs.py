@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any
 
@@ -16,6 +16,7 @@ from sklearn.utils import check_array
 from simkernels.ciml import checks
 from simkernels.ciml.loading import Views
 from simkernels.files.arrays import Array
+from simkernels.files.names import key
 from simkernels.files.source import listed, naming
 
 # A longer list whose entries so far are all flat is taken for rows, without a look at the rest.
@@ -157,6 +158,13 @@ def _dense(view: Any) -> Array:
 
 def line_up(views: list[Array], given: list[Layout], fitted: list[Layout]) -> list[Array]:
     """`views` and their columns in the order of `fit`: by name if both have names."""
+    known = _columns(fitted)
+    spelt = {key(column): column for column in known}  # A header may come in another letter case.
+
+    def respelt(columns: list[str] | None) -> list[str] | None:
+        return columns and [c if c in known else spelt.get(key(c), c) for c in columns]
+
+    given = [replace(layout, columns=respelt(layout.columns)) for layout in given]
     order = _order(given, fitted) if len(given) == len(fitted) else None
     if order is None:
         raise UnmatchedViews(given, fitted)

@@ -1,18 +1,17 @@
 """What the commands share in writing text and files."""
 
-import re
 import unicodedata
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
 from rich.console import Console
 
+from simkernels.cli.reading import OPTIONS
 from simkernels.files.atomic import check_writable
+from simkernels.files.source import Refusal
 
 STDOUT = Path("-")
-_ARGUMENT = re.compile(r"(?<= )((?:id|label|ignore|feature)_column)s?(?=[ ,]|\.(?!\w)|$)")
-_KEYWORD = re.compile(r"(?<= )(views|labels|mask|samples_in)=(False)?")
 
 
 def plain_console(stderr: bool = False) -> Console:
@@ -32,17 +31,12 @@ def printable(label: object, encoding: str = "utf-8") -> str:
 
 
 @contextmanager
-def naming_options() -> Iterator[None]:
+def naming_options(options: Mapping[str, str] = OPTIONS) -> Iterator[None]:
     """A reader's messages name its arguments, where the user of a command needs the options."""
-
-    def option(found: re.Match[str]) -> str:
-        return "--" + found[1].replace("_", "-")
-
     try:
         yield
-    except ValueError as error:
-        text = _KEYWORD.sub(lambda found: option(found) + (' ""' if found[2] else " "), str(error))
-        raise ValueError(_ARGUMENT.sub(option, text)) from error
+    except Refusal as error:
+        raise ValueError(error.worded(options)) from error
 
 
 def check_not_stdout(path: Path) -> None:
@@ -59,12 +53,13 @@ def make_folder(path: Path) -> None:
 
 def check_outputs(inputs: Iterable[Path | None], outputs: Iterable[Path | None]) -> None:
     """Refuses before the work, not after it."""
-    used = {path.resolve() for path in inputs if path}
+    # A workbook is in use where its sheet is, as book.xlsx/Sheet1.
+    used = {used.resolve() for path in inputs if path for used in (path, path.parent)}
     for path in filter(None, outputs):
         check_not_stdout(path)
+        check_writable(path)
         if path.resolve() in used:
             raise ValueError(f"{path}: this file is in use, as an input too or as another output.")
-        check_writable(path)
         used.add(path.resolve())
 
 

@@ -1,1 +1,1 @@
-"""Reading users' files, and writing ours. Import the module that you need: some load pandas."""
+"""Reading users' files in three stages, `formats`, `roles` and `join`, and writing ours."""

@@ -1,191 +1,168 @@
-"""Which columns of a table are its ids, its labels and its features."""
+"""Which columns of a table are its ids, its labels and its views."""
 
-import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from pathlib import Path
+from unicodedata import normalize
 
 import numpy as np
-import pandas as pd
-from numpy.typing import NDArray
 
 from simkernels.files import names
-from simkernels.files.arrays import Array, check_no_missing_label, is_whole
-from simkernels.files.doubts import doubtful_column
-from simkernels.files.layout import is_number
-from simkernels.files.source import listed
+from simkernels.files.arrays import is_whole
+from simkernels.files.cells import entries, typed_labels
+from simkernels.files.formats import plain_name
+from simkernels.files.samples import Choices, Purpose, Samples, View, array_view
+from simkernels.files.source import Refusal
 from simkernels.files.tables import Table
 
-
-@dataclass(frozen=True)
-class Choices:
-    """What the user has said about the columns."""
-
-    id_column: str | None = None
-    label_column: str | None = None
-    ignore_columns: Sequence[str] = ()
-    feature_columns: Sequence[str] = ()
-
-    def titles(self) -> list[str]:
-        given = [self.id_column, self.label_column, *self.ignore_columns, *self.feature_columns]
-        return [title for title in given if title is not None]
+ALL_NUMBERS = "*"
+_LONG_RUN = 8  # columns. A shorter one, such as q1 to q3, may be a few of a table's measurements
 
 
-@dataclass(frozen=True)
-class Roles:
-    id: int | None
-    label: int | None
-    rest: list[int]
-    index: int | None  # an unnamed column that only counts the rows
-    spare_ids: list[int]  # named like ids, but not the id
-
-    def with_id(self, column: int) -> "Roles":
-        former = [] if self.id is None else [self.id]
-        return replace(
-            self,
-            id=column,
-            rest=[other for other in self.rest if other != column],
-            spare_ids=[other for other in [*self.spare_ids, *former] if other != column],
-        )
+def free_columns(table: Table, choices: Choices) -> list[int]:
+    """Those of which the user has said nothing."""
+    return sorted(set(table.titles) - set(map(table.find, choices.titles())))
 
 
-def check_titles(tables: Sequence[Table], choices: Choices) -> None:
-    for title in choices.titles():
-        if all(table.find(title) is None for table in tables):
-            raise ValueError(f"there is no column {title!r}. {tables[0].describe()}")
-
-
-def assign_roles(table: Table, choices: Choices, any_id: bool = False) -> Roles:
-    """The id and the label are the columns that the user names, or whose own names say so.
-
-    With `any_id`, the first of several possible ids is taken.
-    """
-    taken = {table.find(title) for title in choices.titles()}
-    free = [column for column in table.columns if column not in taken]
-
-    def choose(argument: str, candidates: list[int]) -> int | None:
-        if (title := getattr(choices, argument)) is not None:
-            return table.find(title)
-        if len(candidates) > 1:
-            raise ValueError(
-                f"the {argument.replace('_', ' ')} could be any of "
-                f"{listed(repr(table.title(c)) for c in candidates)}. Name it with {argument}."
-            )
-        return candidates[0] if candidates else None
-
-    # An index column says where a row lay in some other table, so nothing is joined on it.
-    indexes = [column for column in free if _is_index(table, column)]
-    free = [column for column in free if column not in indexes]
-    ids = [c for c in free if _is_id(table, c)]
-    best = [c for c in ids if names.words(table.name(c)) == "id"]
-    best = best or [c for c in ids if not is_unnamed(table, c)] or ids
-    id_ = choose("id_column", best[:1] if any_id else best)
-    label = choose("label_column", [c for c in free if names.means_label(table.name(c))])
-    unused = {id_, label, *ids, *indexes, *map(table.find, choices.ignore_columns)}
-    return Roles(
-        id_,
-        label,
-        [column for column in table.columns if column not in unused],
-        min(indexes, default=None),
-        [column for column in ids if column != id_],
-    )
-
-
-def read_ids(table: Table, column: int | None) -> NDArray[np.str_] | None:
-    if column is None:
-        return None
-    ids = _filled_text(table, column, "an id")
-    repeats = np.flatnonzero(pd.Index(ids).duplicated())
-    if len(repeats):
-        first = int(np.argmax(ids == ids[repeats[0]]))
-        raise ValueError(
-            f"rows {table.row_number(first)} and {table.row_number(repeats[0])} have the same id, "
-            f"{str(ids[first])!r}, in column {table.handle(column)!r}. If that is not the id, "
-            f"name it with ignore_columns or feature_columns."
-        )
-    return ids
-
-
-def read_labels(table: Table, column: int) -> Array:
-    labels = _filled_text(table, column, "a label")
-    check_no_missing_label(labels, lambda position: table.cell(position, column))
-    distinct, firsts = np.unique(labels, return_index=True)
-    seen: dict[str, int] = {}
-    for label, position in zip(distinct.tolist(), firsts.tolist(), strict=True):
-        # Single letters are exempt: in character recognition, a and A are two classes.
-        other = seen.setdefault(names.key(label) if len(label) > 1 else label, position)
-        if other != position:
-            raise ValueError(
-                f"the labels {str(labels[other])!r} (row {table.row_number(other)}) and {label!r} "
-                f"(row {table.row_number(position)}) differ only in letter case, width or "
-                "spaces. Spell them alike, or if they are two classes, rename one."
-            )
-    return as_classes(labels)
-
-
-def as_classes(labels: NDArray[np.str_]) -> Array:
-    """Integers if every label is a whole number written plainly, and otherwise text as typed."""
-    distinct, codes = np.unique(labels, return_inverse=True)
-    plain = pd.Series(distinct).str.fullmatch(r"(0|-?[1-9][0-9]{0,14})(\.0+(e\+00)?)?")
-    saved_by_numpy = all(is_number(label) and "e+" in label for label in distinct)
-    if plain.all() or (saved_by_numpy and is_whole(distinct.astype(float))):
-        return distinct.astype(float).astype(np.int64)[codes]
-    return labels
-
-
-def read_features(
-    table: Table, roles: Roles, choices: Choices, labels: Array | None
-) -> NDArray[np.float64]:
-    """The numbers in `roles.rest`, refused if a column of them looks like an id or a label."""
-    if not roles.rest:
-        raise ValueError(f"there is no column of features. {table.describe()}")
-    values = table.numbers(roles.rest)
-    named = set(map(table.find, choices.feature_columns))
-    vouched = {place for place, column in enumerate(roles.rest) if column in named}
-    unnamed = (
-        (place, "it has no name, like an index")
-        for place, column in enumerate(roles.rest)
-        if place not in vouched and is_unnamed(table, column) and is_whole(values[:, place])
-    )
-    titles = [table.handle(column) for column in roles.rest]
-    doubt = next(unnamed, None) or doubtful_column(
-        values, labels, vouched, titles, lacks_id=roles.id is None, lacks_label=labels is None
-    )
-    if doubt:
-        arguments = ["id_column"] * (roles.id is None) + ["label_column"] * (labels is None)
-        raise ValueError(
-            f"column {titles[doubt[0]]!r} may not be a feature: {doubt[1]}. Name it with "
-            f"{' or '.join([*arguments, 'ignore_columns'])}, or if it is a feature, with "
-            "feature_columns."
-        )
-    return values
-
-
-def is_unnamed(table: Table, column: int) -> bool:
-    """Whether the header passes it over, or has the name that pandas then makes up."""
-    return bool(table.layout.header and re.fullmatch(r"(Unnamed: [\d.]+)?", table.name(column)))
-
-
-def _is_index(table: Table, column: int) -> bool:
-    """Whether it is the row number that pandas or R writes before the table."""
-    cells = table.frame[column].to_numpy()
-    if not (is_unnamed(table, column) and is_whole(cells)):
-        return False
-    return bool(cells[0] in (0, 1) and (np.diff(cells) == 1).all())
-
-
-def _is_id(table: Table, column: int) -> bool:
-    name, cells = table.name(column), table.frame[column].dropna()
-    if not (names.means_id(name) or is_unnamed(table, column)):
-        return False
-    if names.words(name) == "id":
-        return True
+def is_id(table: Table, column: int) -> bool:
+    if table.is_named(column, "id") or not table.is_named(column, names.ID):
+        return table.is_named(column, "id")
     # A refractive index has fractions, and a name that many rows share is a label.
-    return not table.has_fractions(column) and cells.nunique() > len(cells) / 2
+    cells = table.frame[column]
+    return table.kinds[column] in ("whole", "text") and cells.nunique() > cells.count() / 2
 
 
-def _filled_text(table: Table, column: int, what: str) -> NDArray[np.str_]:
-    cells = table.text(column)
-    if (cells == "").any():
-        position = int(np.argmax(cells == ""))
-        raise ValueError(f"{table.cell(position, column)} is empty, but each row needs {what}.")
-    return cells
+def could_be_id(table: Table, column: int) -> bool:
+    """Whether it tells the rows apart, and is no measurement."""
+    is_code = table.kinds[column] == "text" or table.is_named(column, names.ANY_ID)
+    return (
+        is_code
+        and not table.is_named(column, f"{names.REMARK}|{names.LABEL}")
+        and table.is_key(column)
+    )
+
+
+def possible_ids(table: Table, choices: Choices) -> dict[int, set[str]]:
+    """The cells of each column that may be the id. The likeliest is first."""
+    found = [c for c in free_columns(table, choices) if is_id(table, c) or could_be_id(table, c)]
+    found.sort(
+        key=lambda c: (
+            table.is_named(c, names.UNNAMED),
+            not table.is_named(c, "id"),
+            not is_id(table, c),
+        )
+    )
+    if choices.id_column:  # Under another name, numbers could match those ids by chance.
+        given = table.find(choices.id_column)
+        found = table.of_kind(found, "text") if given is None else [given]
+    return {column: set(table.text(column)) for column in found}
+
+
+def number_keys(table: Table, choices: Choices) -> set[tuple[str, frozenset[int]]]:
+    """The name and the cells of each column that has another whole number in each row."""
+    found = table.of_kind(free_columns(table, choices), "whole") if len(table.frame) > 2 else []
+    found = [
+        c for c in found if table.is_key(c) and not table.is_named(c, f"{names.UNNAMED}|[0-9]+")
+    ]
+    return {(names.key(table.titles[c]), frozenset(table.frame[c])) for c in found}
+
+
+def is_called(title: str, name: str) -> bool:
+    """A numbered run goes by the name of its first column, with or without the number."""
+    return names.key(name) in map(names.key, [title, names.stem(title).strip("_ .-")])
+
+
+def table_samples(
+    path: Path, table: Table, id_: int | None, choices: Choices, purpose: Purpose
+) -> Samples:
+    titles, kinds = table.titles, table.kinds
+    free = [column for column in free_columns(table, choices) if column != id_]
+    free = [c for c in free if not (kinds[c] == "whole" and table.is_named(c, names.UNNAMED))]
+    # Among views, numbers under a name such as `index` may be a feature: doubted, not dropped.
+    free = [c for c in free if not is_id(table, c) or (purpose == "views" and kinds[c] != "text")]
+    found = _label_columns(path, table, free, choices, purpose)
+    vouched = [c for c in map(table.find, choices.feature_columns) if c is not None]
+    rest = sorted({*free, *vouched} - {*found})
+    if purpose == "views" and not choices.views:
+        groups = _all_groups(table, rest)
+    else:
+        groups = [] if purpose == "labels" else _embeddings(table, rest, choices.views)
+    if purpose == "embeddings" and groups and kinds[groups[0][0]] != "vectors":
+        groups = [sorted({*groups[0], *vouched})]
+    file = Samples(path, table.frame.index.to_numpy(), table.span, [])
+    for group in groups:
+        own = [titles[column] for column in group]
+        if kinds[group[0]] == "vectors":
+            file.views.append(array_view(path, own[0], table.vectors(group[0]), choices))
+        else:
+            name = own[0] if len(groups) > 1 else plain_name(path).stem
+            file.views.append(View(path, name, table.numbers(group), own, bool(table.header)))
+    unused = set(titles).difference(*groups)
+    # An empty column is for samples that are yet to be classified.
+    if found and choices.labels is not False and (kinds[found[0]], purpose) != ("empty", "views"):
+        typed = np.array([normalize("NFC", cell) for cell in table.text(found[0])], str)
+        file.labels = typed_labels(typed, lambda row: table.cell(row, found[0]))
+        file.label_title, unused = titles[found[0]], unused - {found[0]}
+    if id_ is not None:
+        file.ids, file.id_title = table.text(id_).astype(str), titles[id_]
+    file.unused = [titles[column] for column in sorted(unused)]
+    others = sorted(unused - {id_, *found, *map(table.find, choices.ignore_columns)})
+    texts = [c for c in others if kinds[c] == "text" or table.is_named(c, ".* id")]
+    file.texts = {titles[column]: table.text(column) for column in texts}
+    return file
+
+
+def _label_columns(
+    path: Path, table: Table, free: list[int], choices: Choices, purpose: Purpose
+) -> list[int]:
+    """Where no name marks the labels, they are the only column, or the only words that repeat."""
+    if choices.label:
+        return [column for column in [table.find(choices.label)] if column is not None]
+    named = [column for column in free if table.is_named(column, names.LABEL)]
+    if len(named) > 1 and choices.labels is not False:
+        raise Refusal(f"the labels could be any of {table.listed(named)}.", "Pass {label_column}.")
+    if named or choices.labels is False:
+        return named
+    found = [c for c in table.of_kind(free, "text") if table.frame[c].dropna().duplicated().any()]
+    if purpose == "views":
+        return free if len(free) == 1 and (found or names.means(names.Y, path.stem)) else []
+    if purpose == "labels":
+        others = [column for column in free if len(free) == 1 or not could_be_id(table, column)]
+        found = others if len(others) == 1 else found
+    return found if len(found) == 1 and not table.is_named(found[0], names.BOOKKEEPING) else []
+
+
+def _all_groups(table: Table, rest: list[int]) -> list[list[int]]:
+    """Each column of vectors is a view, and so are the other columns together."""
+    numbers = table.of_kind(rest, "whole", "fractions")
+    words = [c for c in table.of_kind(rest, "text", "empty") if not table.is_named(c, names.REMARK)]
+    # With no value at all, the view is missing for every sample.
+    if words and (numbers or table.of_kind(words, "text")):
+        advice = "Name it with {id_column}, {label_column} or {ignore_columns}."
+        raise Refusal(f"column {table.listed(words)} holds no numbers.", advice)
+    return list(filter(None, [*([c] for c in table.of_kind(rest, "vectors")), numbers or words]))
+
+
+def _embeddings(table: Table, rest: list[int], wanted: Sequence[str]) -> list[list[int]]:
+    """The columns of vectors and the numbered runs that are wanted, or else the only one."""
+    numbers, runs = table.of_kind(rest, "whole", "fractions"), dict[str, list[int]]()
+    for column in table.of_kind(rest, "whole", "fractions", "empty") if table.header else ():
+        runs.setdefault(names.stem(table.titles[column]), []).append(column)
+    shortest = 1 if wanted else max(3, min(_LONG_RUN, len(numbers) // 2 + 1))
+    found = [[column] for column in table.of_kind(rest, "vectors")]
+    found += [run for run in runs.values() if len(run) >= shortest]
+    if ALL_NUMBERS in wanted or not found:
+        return [numbers] if numbers else []
+    if wanted:
+        return [run for name in wanted for run in found if is_called(table.titles[run[0]], name)]
+    # Beside an embedding, lists of whole numbers are its tokens.
+    found = [group for group in found if _has_fractions(table, group)] or found
+    if len(found) > 1:
+        cause = f"the embeddings could be any of {table.listed(group[0] for group in found)}."
+        raise Refusal(cause, "Name one with {views}, or pass it '*' for all the numbers.")
+    return found
+
+
+def _has_fractions(table: Table, group: list[int]) -> bool:
+    if table.kinds[group[0]] != "vectors":
+        return bool(table.of_kind(group, "fractions"))
+    return not is_whole(np.array(entries(table.frame[group[0]].dropna().iloc[0])[:3], float))

@@ -1,185 +1,181 @@
-"""Which rows of several files belong to one sample: by id, or else by position."""
+"""The third stage: which rows of several files belong to one sample, by id or else by position."""
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import replace
+from typing import TypeAlias
+from unicodedata import normalize
 
 import numpy as np
 import pandas as pd
 
-from simkernels.files import columns, names
-from simkernels.files.arrays import Array
-from simkernels.files.columns import Choices, Roles
-from simkernels.files.source import listed, naming
-from simkernels.files.tables import Table
+from simkernels.files import names
+from simkernels.files.arrays import Array, blanked, row_sums
+from simkernels.files.samples import Choices, Samples, View
+from simkernels.files.source import Refusal, listed
+
+Sources: TypeAlias = dict[Samples, Array]  # each sample's row in each file, or -1
+
+_BY_POSITION = "To match the rows by position, name the ids with {ignore_columns}."
 
 
-@dataclass(frozen=True)
-class Rows:
-    """The rows of one file. Those of an array have no table."""
-
-    path: Path
-    count: int
-    ids: Array | None = None
-    id_title: str = ""
-    table: Table | None = None
-    index: int | None = None
-
-    @staticmethod
-    def of(table: Table, roles: Roles) -> "Rows":
-        with naming(table.path):
-            ids = columns.read_ids(table, roles.id)
-        title = "" if roles.id is None else table.handle(roles.id)
-        return Rows(table.path, len(table), ids, title, table, roles.index)
-
-    def row(self, position: int) -> str:
-        number = self.table.row_number(position) if self.table else position + 1
-        return f"row {number} of {self.path}"
+def join(files: Sequence[Samples], choices: Choices) -> tuple[Samples, bool]:
+    """The samples of the files that have views, in order, and whether they were matched by id."""
+    files = sorted(files, key=lambda file: not file.views)
+    keys = _id_keys(files, choices)
+    by_id, keys = bool(keys), keys or _positions(files)
+    samples = pd.unique(np.concatenate([k for k, f in zip(keys, files, strict=True) if f.views]))
+    samples = samples if by_id else np.sort(samples)
+    sources = {f: pd.Index(key).get_indexer(samples) for f, key in zip(files, keys, strict=True)}
+    views = [_placed(view, rows) for file, rows in sources.items() for view in file.views]
+    joined = replace(files[0], views=views, ids=None, id_title="", texts=_texts(sources, by_id))
+    for sample in np.flatnonzero(np.all([np.isnan(row_sums(v.values)) for v in views], axis=0)):
+        raise Refusal(f"{_first_row(sources, sample)} has no values in any view. Remove it.")
+    if labelled := {file: file.labels for file in files if file.labels is not None}:
+        joined.labels = _merged(labelled, sources, must_agree=True)
+    named = {f: f.ids for f in sorted(files, key=has_row_numbers) if f.ids is not None}
+    if named := {f: ids for f, ids in named.items() if by_id or sources[f].min() >= 0}:
+        joined.ids, joined.id_title = _merged(named, sources), next(iter(named)).id_title
+    return joined, by_id
 
 
-@dataclass(frozen=True)
-class Join:
-    size: int
-    ids: Array | None  # None if the rows were matched by position
-    places: list[Array]  # for each file, each row's sample, or -1 if it is of none
+def has_row_numbers(file: Samples) -> bool:
+    """Whether its ids are only the count that pandas or R writes before a table."""
+    if file.ids is None or not names.means(names.UNNAMED, file.id_title):
+        return False
+    return any(
+        np.array_equal(file.ids, np.arange(k, k + len(file.ids)).astype(str)) for k in (0, 1)
+    )
 
 
-def share_ids(tables: Sequence[Table], roles: Sequence[Roles], choices: Choices) -> list[Roles]:
-    """Make the id a column that all the tables have, whatever its name, if one tells rows apart."""
-    pairs = list(zip(tables, roles, strict=True))
-    own = {"" if r.id is None else names.key(t.name(r.id)) for t, r in pairs}
-    if choices.id_column is not None or len(pairs) < 2 or (len(own) == 1 and "" not in own):
-        return list(roles)
-    keys = [{names.key(t.name(c)): c for c in key_columns(t, r, choices)} for t, r in pairs]
-    shared = [[found[key] for found in keys] for key in keys[0] if all(key in k for k in keys)]
-    sure = [group for group in shared if is_sure_key(tables[0], group[0])]
-    if len(sure) == 1:
-        return [role.with_id(column) for role, column in zip(roles, sure[0], strict=True)]
-    # The same whole numbers in each file may be ids, or a rank that each view measures anew.
-    unsure = sure or [
-        group
-        for group in shared
-        if any(role.id is None for role in roles)
-        and len({frozenset(t.frame[c]) for t, c in zip(tables, group, strict=True)}) == 1
-    ]
-    if unsure:
-        titles = " or ".join(repr(tables[0].name(group[0])) for group in unsure)
-        raise ValueError(
-            f"{listed(str(table.path) for table in tables)}: the rows might be matched on "
-            f"{titles}. Name the id with id_column, and what is none with ignore_columns or "
-            "feature_columns."
+def check_ids(file: Samples) -> Array:
+    """Returns the form in which they are compared."""
+    ids = np.array([normalize("NFC", id_) for id_ in np.asarray(file.ids).tolist()], object)
+    for row in np.flatnonzero((ids == "") | pd.Index(ids).duplicated()):
+        first, place = file.rows[np.argmax(ids == ids[row])], f"column {file.id_title!r}"
+        cause = f"rows {first} and {file.rows[row]} have the same id, {ids[row]!r}, in {place}."
+        raise Refusal(
+            f"{file.path}: {cause if ids[row] else f'row {first}, {place} is empty.'}",
+            "If that is not the id, name it with {ignore_columns} or {feature_columns}.",
         )
-    return list(roles)
+    return ids
 
 
-def key_columns(table: Table, roles: Roles, choices: Choices) -> list[int]:
-    """The named columns that have another word or whole number in each row."""
-    vouched = set(map(table.find, choices.feature_columns))
-    found = []
-    for column in [*([] if roles.id is None else [roles.id]), *roles.spare_ids, *roles.rest]:
-        name, cells = table.name(column), table.frame[column]
-        if column in vouched or not name or names.means_remark(name):
-            continue
-        if not table.has_fractions(column) and cells.notna().all() and cells.is_unique:
-            found.append(column)
-    return [c for c in found if len(table) > 2 or is_sure_key(table, c)]
-
-
-def is_sure_key(table: Table, column: int) -> bool:
-    """Whether one of `key_columns` can be nothing but an id."""
-    return names.ends_in_id(table.name(column)) or table.is_text(column)
-
-
-def join(files: Sequence[Rows], leading: int) -> Join:
-    """The samples are those of the first `leading` files, in the order in which they appear."""
-    files = with_index_ids(files)
-    lacking = [file for file in files if file.ids is None]
-    if lacking and len(lacking) < len(files):
-        table = lacking[0].table
-        raise ValueError(
-            f"{lacking[0].path}: it has no id column, though another file has, so its rows cannot "
-            "be matched. Add one, or name it with id_column. "
-            f"{table.describe() if table else ''}"
+def _id_keys(files: Sequence[Samples], choices: Choices) -> list[Array]:
+    """Each file's ids, or nothing if the rows are to be matched by position."""
+    # A saved index with gaps or out of order shows that the indexes are the ids.
+    indexed = [file for file in files if names.means(names.UNNAMED, file.id_title)]
+    by_index = names.means(names.UNNAMED, choices.id_column or "") or not all(
+        map(has_row_numbers, indexed)
+    )
+    named = [f for f in files if f.ids is not None and (by_index or not has_row_numbers(f))]
+    bare = [file for file in files if file not in named]
+    if not bare:
+        return _meeting(files, list(map(check_ids, files)))
+    if not named:
+        return []
+    if len(files) > 2 or all(file.views for file in files):
+        cause = f"{bare[0].path}: it has no id column, though {named[0].path} has."
+        raise Refusal(cause, "Add one, or name it with {id_column}. " + _BY_POSITION)
+    ids = np.asarray(named[0].ids).tolist()
+    numbers = [int(id_) for id_ in ids if id_.isdecimal() and len(id_) < 16]
+    first = min(numbers, default=-1)
+    in_order = list(range(first, first + len(bare[0].rows)))
+    if first not in (0, 1) or numbers == in_order or sorted(numbers) != in_order:
+        return []
+    if choices.id_column is None:
+        raise Refusal(
+            f"{named[0].path}: its ids in {named[0].id_title!r} are shuffled row numbers, and "
+            f"{bare[0].path} has no ids.",
+            "If they number its rows, name them with {id_column}. " + _BY_POSITION,
         )
-    if lacking:
-        _check_indexes_agree(files)
-        keys = _positions(files)
-        samples = np.unique(np.concatenate(keys[:leading]))
-    else:
-        _check_ids_meet(files)
-        keys = [np.asarray(file.ids) for file in files]
-        samples = pd.unique(np.concatenate(keys[:leading])).astype(str)
-    places = [np.asarray(pd.Index(samples).get_indexer(key)) for key in keys]
-    return Join(len(samples), None if lacking else samples, places)
+    return [np.array(numbers if file in named else in_order) for file in files]
 
 
-def with_index_ids(files: Sequence[Rows]) -> list[Rows]:
-    """A saved index with gaps or out of order shows that the indexes are the ids."""
-    if not any(file.id_title.startswith("Unnamed: ") for file in files):
-        return list(files)
-    return [
-        replace(file, ids=file.table.text(file.index), id_title=file.table.handle(file.index))
-        if file.ids is None and file.table and file.index is not None
-        else file
-        for file in files
-    ]
-
-
-def _check_indexes_agree(files: Sequence[Rows]) -> None:
-    """One from 0 and one from 1 may be two parts of a table, or come from pandas and from R."""
-    indexed = [(file.table, file.index) for file in files if file.table and file.index is not None]
-    spans = [(int(table.frame[index].iloc[0]), len(table)) for table, index in indexed]
-    if len(set(spans)) > 1:
-        runs = (
-            f"{table.path} from {first} to {first + count - 1}"
-            for (table, _), (first, count) in zip(indexed, spans, strict=True)
-        )
-        raise ValueError(
-            f"the files number their rows differently: {listed(runs)}. Name the column "
-            f"{indexed[0][0].handle(indexed[0][1])!r} with id_column to join on it, or with "
-            "ignore_columns to match the rows by position."
-        )
-
-
-def _positions(files: Sequence[Rows]) -> list[Array]:
-    """An empty row is a sample that lacks the view if the files then agree, or else a gap."""
-    if len(files) == 1:
-        return [np.arange(files[0].count)]
-    slots = [f.table.slots() if f.table else (np.arange(f.count), f.count) for f in files]
-    filled = [places for places, _ in slots]
-    if len({total for _, total in slots}) == 1 or len({p.max(initial=-1) for p in filled}) == 1:
-        return filled
-    gapped = [(f, p) for f, p in zip(files, filled, strict=True) if (p >= f.count).any()]
-    advice = "To join them, give each an id column, named by id_column."
-    if len({file.count for file in files}) > 1:
-        advice = advice if all(file.table for file in files) else "Each sample must be one row."
-        raise ValueError(f"{listed(f'{f.path} has {f.count} rows' for f in files)}. {advice}")
-    if len({places.tobytes() for _, places in gapped}) > 1:
-        raise ValueError(
-            f"{listed(str(file.path) for file, _ in gapped)}: their empty rows lie in different "
-            f"places, and may be gaps or samples that lack a view. {advice}"
-        )
-    return [np.arange(file.count) for file in files]
-
-
-def _check_ids_meet(files: Sequence[Rows]) -> None:
+def _meeting(files: Sequence[Samples], keys: list[Array]) -> list[Array]:
     """Ids that a spreadsheet has respelt would otherwise pass for samples that lack a view."""
-    lists = [np.asarray(file.ids).tolist() for file in files]
-    sets = [set(ids) for ids in lists]
-    spellings: dict[str, tuple[str, int, int]] = {}
-    for number, ids in enumerate(lists):
-        for position, id_ in enumerate(ids):
+    sets = list(map(set, keys))
+    spellings: dict[str, tuple[str, int]] = {}
+    for number, (file, own) in enumerate(zip(files, sets, strict=True)):
+        others = [other for other in sets if other is not own]
+        for id_ in sorted(own - set.intersection(*sets)):
             loose = re.sub(r"^0+(?=\d)|[.,]0+$", "", names.key(id_))
-            other, its_file, its_position = spellings.setdefault(loose, (id_, number, position))
-            if other not in sets[number] and id_ not in sets[its_file]:
-                raise ValueError(
-                    f"the id {id_!r} in {files[number].row(position)} is spelt {other!r} in "
-                    f"{files[its_file].row(its_position)}. Ids are text: spell them alike."
-                )
-    for file, ids, own in zip(files, lists, sets, strict=True):
-        if len(sets) > 1 and all(own.isdisjoint(other) for other in sets if other is not own):
-            raise ValueError(
-                f"{file.path}: none of its ids, such as {ids[0]!r}, is in another file. "
-                "Name the column that the files share with id_column."
+            other, its_file = spellings.setdefault(loose, (id_, number))
+            if other not in own and id_ not in sets[its_file]:
+                row = file.row(int(np.argmax(keys[number] == id_)))
+                cause = f"the id in {row} is spelt {other!r} in {files[its_file].path}."
+                raise Refusal(f"{cause} Ids are text: spell them alike.")
+        if number and all(map(own.isdisjoint, others)):
+            cause = (
+                f"{file.path}: none of its ids, such as {keys[number][0]!r}, is in another file."
             )
+            raise Refusal(
+                cause, "Name the column that they share with {id_column}. " + _BY_POSITION
+            )
+    return keys
+
+
+def _positions(files: Sequence[Samples]) -> list[Array]:
+    """An empty row is a sample that lacks the view if the files then agree, or else a gap."""
+    # Indexes from 0 and from 1 may be two parts of a table, or come from pandas and from R.
+    runs = {
+        f: f"{f.ids[0]} to {f.ids[-1]}" for f in files if f.ids is not None and has_row_numbers(f)
+    }
+    if len(set(runs.values())) > 1:
+        numbers = listed(f"{file.id_title!r} of {file.path} is {run}" for file, run in runs.items())
+        cause = f"the files number their rows differently: {numbers}."
+        raise Refusal(cause, "To join on it, name it with {id_column}. " + _BY_POSITION)
+    places = [file.rows - file.span.start for file in files]
+    if len({len(f.span) for f in files}) == 1 or len({p.max(initial=-1) for p in places}) == 1:
+        return places
+    advice = "To join them, give each an id column, named by {id_column}."
+    if len({len(file.rows) for file in files}) > 1:
+        raise Refusal(f"{listed(f'{f.path} has {len(f.rows)} rows' for f in files)}.", advice)
+    if len({rows.tobytes() for rows in places if rows[-1] >= len(rows)}) > 1:
+        raise Refusal(
+            f"{listed(str(file.path) for file in files)}: their empty rows lie in different "
+            "places, and may be gaps or samples that lack a view.",
+            advice,
+        )
+    return [np.arange(len(file.rows)) for file in files]
+
+
+def _placed(view: View, rows: Array) -> View:
+    if np.array_equal(rows, np.arange(view.values.shape[0])):
+        return view
+    return view._replace(values=blanked(view.values[rows], rows < 0))
+
+
+def _first_row(sources: Sources, sample: int | np.intp) -> str:
+    return next(file.row(rows[sample]) for file, rows in sources.items() if rows[sample] >= 0)
+
+
+def _merged(entries: dict[Samples, Array], sources: Sources, must_agree: bool = False) -> Array:
+    """For each sample, the entry of the first file that has it."""
+    files, values = list(entries), np.stack([own[sources[file]] for file, own in entries.items()])
+    present = np.stack([sources[file] >= 0 for file in files])
+    firsts = present.argmax(axis=0)
+    merged: Array = values[firsts, np.arange(len(firsts))]
+    for sample in np.flatnonzero(~present.any(axis=0)):
+        paths = listed(str(file.path) for file in files)
+        raise Refusal(f"{_first_row(sources, sample)} has no label in {paths}.")
+    for other, sample in (
+        np.argwhere(present & (values != merged)) if must_agree and files[1:] else ()
+    ):
+        rows = {f: files[f].row(sources[files[f]][sample]) for f in (other, firsts[sample])}
+        both = ", but ".join(f"{str(values[f, sample])!r} in {row}" for f, row in rows.items())
+        raise Refusal(f"conflicting labels for one sample: {both}.")
+    return merged
+
+
+def _texts(sources: Sources, by_id: bool) -> dict[str, Array]:
+    """A column that several tables have cannot join them if it repeats, but it shows a shuffle."""
+    texts: dict[str, tuple[str, Array]] = {}
+    for file, rows in sources.items():
+        for title, text in file.texts.items() if rows.min() >= 0 else ():
+            differ = texts.setdefault(names.key(title), (title, text[rows]))[1] != text[rows]
+            for row in () if by_id or names.means(names.REMARK, title) else np.flatnonzero(differ):
+                cause = f"{_first_row(sources, row)} and {file.row(rows[row])} differ in {title!r}."
+                advice = "Name the ids with {id_column}, or that column with {ignore_columns}."
+                raise Refusal(f"{cause} The rows may be in another order.", advice)
+    return dict(texts.values())

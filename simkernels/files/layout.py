@@ -1,123 +1,124 @@
-"""Where the table lies in a text file, judged from its first lines."""
+"""Where the table lies in a text file, judged from its first rows."""
 
 import csv
 import re
 from collections import Counter
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
-from typing import TypeAlias
+from collections.abc import Callable, Collection, Iterator
+from itertools import islice
+from typing import IO, NamedTuple, TypeAlias
 
 import numpy as np
 
 from simkernels.files import names
+from simkernels.files.cells import MISSING, holds_vector, is_number
+from simkernels.files.source import Refusal
 
 Rows: TypeAlias = list[list[str]]
+Opener: TypeAlias = Callable[[], IO[str]]
 
-MISSING = ("", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NAN", "NULL", "null", "None")
-_NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?|[-+]?inf(inity)?", re.IGNORECASE)
-_MAYBE_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
+_FIRST_ROWS = 200
+_NO_SEPARATOR = "\x1f"
 
 
-@dataclass(frozen=True)
-class Layout:
+class Layout(NamedTuple):
     separator: str
     decimal: str
-    skipped: int  # rows before the first row of data
+    skipped: int  # rows above the data
     header: list[str] | None
     width: int
 
 
-def find_layout(lines: Sequence[str], expected: Collection[str]) -> Layout:
-    """`expected` are names of columns that the caller knows, which help to tell the header."""
-    separator, rows = _split(lines)
-    filled = [sum(map(bool, row)) for row in rows]
-    if not any(filled):
-        raise ValueError("the file has no rows.")
+def find_layout(opened: Opener, expected: Collection[str], sizes: Collection[int]) -> Layout:
+    """The columns and the numbers of rows that the caller expects help to tell the header."""
+    separator = _separator(opened, expected)
+    rows = list(islice(_rows(opened, separator), _FIRST_ROWS))
+    filled = {number: sum(map(bool, row)) for number, row in enumerate(rows) if any(row)}
+    if not filled:
+        raise Refusal("the file has no rows.")
     # A title fills less of its row than the header does, which may leave one index unnamed.
-    usual = int(np.percentile([count for count in filled if count], 75, method="higher"))
+    usual = np.percentile(list(filled.values()), 75, method="higher")
     start = next(
-        number
-        for number, (row, count) in enumerate(zip(rows, filled, strict=True))
-        if count and (count + (not row[0]) >= usual or count > max(2, usual / 2))
+        n for n, k in filled.items() if k + (not rows[n][0]) >= usual or k > max(2, usual / 2)
     )
-    first, body = rows[start], [row for row in rows[start + 1 :] if any(row)]
-    if not body:
-        raise ValueError("the file has only one row. It needs a header and rows of data below it.")
-    width = max(map(len, [first, *body]))
-    if not _is_header(first, body, expected, start + 1):
-        if any(filled[:start]):
-            number = next(number for number, count in enumerate(filled, 1) if count)
-            raise ValueError(
-                f"row {number} has {filled[number - 1]} values, but row {start + 1} has "
-                f"{filled[start]}. Give each column a name in the first row."
-            )
-        return Layout(separator, _decimal([first, *body]), start, None, width)
-    if len(first) == width - 1 and all(len(row) == width and row[-1] for row in body):
-        # R leaves out the name of its index, but a header that lacks its last name looks the same.
-        raise ValueError(
-            f"the header in row {start + 1} has {len(first)} names, but the rows have {width} "
-            "values. Give each column a name."
-        )
+    first, *body = table = [rows[number] for number in filled if number >= start]
+    is_header, width = _is_header(first, body, expected), max(map(len, table))
+    if is_header is None and any(_is_value(cell) for row in body for cell in row):
+        cause = f"row {start + 1} could be the header or the first sample."
+        raise Refusal(f"{cause} Begin the table with column names that are words, such as x1, x2.")
+    if is_header is None:
+        is_header = sum(map(any, islice(_rows(opened, separator), start, None))) not in sizes
+    # R leaves out the name of its index, but a header that lacks its last name looks the same.
+    lacks_name = body and all(len(row) > len(first) and row[-1] for row in body)
+    if lacks_name if is_header else start > min(filled):
+        top = start if is_header else min(filled)
+        cause = f"row {top + 1} has {filled[top]} values, but the rows below it have {width}."
+        raise Refusal(f"{cause} Give each column a name in the first row.")
+    if not is_header:  # Blank lines above it are no rows, but a line of separators is one.
+        return Layout(separator, _decimal(table), list(map(bool, rows)).index(True), None, width)
     header = [first[0].removeprefix("# "), *first[1:]]  # as numpy.savetxt writes it
     return Layout(separator, _decimal(body), start + 1, header + [""] * (width - len(first)), width)
 
 
-def is_number(cell: str) -> bool:
-    return bool(_NUMBER.fullmatch(cell))
+def _rows(opened: Opener, separator: str) -> Iterator[list[str]]:
+    csv.field_size_limit(max(csv.field_size_limit(), 2**26))  # A cell may hold a vector.
+    with opened() as file:
+        for row in csv.reader(file, delimiter=separator, skipinitialspace=True):
+            yield [cell.strip() for cell in row]
 
 
-def _split(lines: Sequence[str]) -> tuple[str, Rows]:
-    """The separator that gives the most rows of one width. Commas also occur inside numbers."""
+def _separator(opened: Opener, expected: Collection[str]) -> str:
+    """The one that gives the most rows of one width. Commas also occur inside numbers."""
 
     def split(separator: str) -> Rows:
-        reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
-        try:
-            return [[cell.strip() for cell in row] for row in reader]
-        except csv.Error:  # One huge field: a wide row, and the wrong separator.
-            return []
+        return list(filter(any, islice(_rows(opened, separator), _FIRST_ROWS)))
 
-    def agreement(rows: Rows) -> int:
-        widths = Counter(len(row) for row in reversed(rows) if any(row))
-        width, count = widths.most_common(1)[0] if widths else (0, 0)
-        return count if width > 1 else 0
+    def agreement(separator: str) -> int:
+        widths = Counter(map(len, reversed(split(separator)))).most_common(1)
+        return sum(count for width, count in widths if width > 1)
 
-    separator = max("\t;|,", key=lambda separator: agreement(split(separator)))
-    rows = split(separator)
-    if agreement(rows):
-        return separator, rows
-    rows = split(" ")
-    numbers = [is_number(cell) for row in rows for cell in row if cell]
-    return (" ", rows) if agreement(rows) and np.mean(numbers) > 0.6 else (",", split(","))
+    best, lines = max("\t;|,", key=agreement), [row[0] for row in split(_NO_SEPARATOR)]
+    if not agreement(best):
+        are_numbers = [bool(is_number(cell)) for line in lines for cell in line.split()]
+        best = " " if agreement(" ") and np.mean(are_numbers) > 0.6 else ","
+    # A list of labels, such as "tench, Tinca tinca", has words, and a space after each comma.
+    if best != "," or any(re.search(r',\S|"$', line) for line in lines):
+        return best
+    cells = [cell for row in split(",") if len(row) > 1 for cell in row]
+    has_columns = any(map(is_number, [*cells, *expected])) or _has_name(cells, expected)
+    return "," if has_columns else _NO_SEPARATOR
 
 
-def _is_header(first: list[str], body: Rows, expected: Collection[str], number: int) -> bool:
+def _has_name(cells: Collection[str], expected: Collection[str]) -> bool:
+    known = set(map(names.key, expected))
+    return any(names.key(c) in known or names.means(f"{names.LABEL}|{names.ID}", c) for c in cells)
+
+
+def _is_value(cell: str) -> bool:
+    return bool(is_number(cell)) or holds_vector(cell)
+
+
+def _is_header(first: list[str], body: Rows, expected: Collection[str]) -> bool | None:
+    """None if it could be either."""
     below = [{row[i] for row in body if i < len(row)} for i in range(len(first))]
-    texts = {i: cell for i, cell in enumerate(first) if cell not in MISSING and not is_number(cell)}
+    texts = {i: cell for i, cell in enumerate(first) if cell not in MISSING and not _is_value(cell)}
     new = {i: cell for i, cell in texts.items() if cell not in below[i]}
-    known = {names.key(name) for name in expected}
-    if any(
-        names.key(c) in known or names.means_label(c) or names.means_id(c) for c in new.values()
+    numbers, values = list(filter(_is_value, first)), (c for r in body for c in r if _is_value(c))
+    all_whole = all(cell.isdecimal() for cell in numbers)
+    if _has_name(new.values(), expected) or (
+        all_whole and any(any(map(_is_value, below[i])) for i in new)
     ):
         return True
-    numbers = [cell for cell in first if is_number(cell)]
-    all_whole = all(cell.isdecimal() for cell in numbers)
-    if all_whole and any(any(map(is_number, below[i])) for i in new):
-        return True
-    steps = set(np.diff([int(cell) for cell in numbers])) if all_whole else set()
     # pandas numbers its columns from 0, and spectra are headed by their wavelengths.
-    counts_up = (
-        len(steps) == 1 and min(steps) > 0 and (numbers[:2] == ["0", "1"] or len(numbers) > 4)
-    )
-    has_fractions = any(is_number(c) and not c.lstrip("-").isdecimal() for row in body for c in row)
-    if counts_up and (has_fractions or len(numbers) > 4 or not first[0]):
+    steps = set(np.diff(list(map(int, numbers)))) if all_whole else set()
+    heads_index = all_whole and not first[0] and "" not in below[0]
+    if heads_index or (len(numbers) > 4 and len(steps) == 1 and min(steps) > 0):
         return True
+    if numbers[:1] == ["0"] and steps == {1}:
+        return any(not cell.lstrip("-").isdecimal() for cell in values) or None
     # Five rising numbers, above a row that does not rise, may be the positions of measurements.
-    stands_out = _rises(first) and not _rises(body[0])
-    if not (counts_up or stands_out) and (not new or len(new) < len(texts) or not all_whole):
-        return False
-    raise ValueError(
-        f"row {number} could be the header or the first sample. Begin the table with a row of "
-        "column names that are words, such as id, label, x1, x2."
+    stands_out = _rises(first) and body and not _rises(body[0])
+    return (
+        None if stands_out or (all_whole and new == texts and (new or not any(values))) else False
     )
 
 
@@ -130,5 +131,5 @@ def _decimal(body: Rows) -> str:
     numbers = [cell for row in body for cell in row if is_number(cell)]
     commas = [cell for cell in numbers if "," in cell]
     # 1,234 alone settles nothing, so it is left to be refused as a number.
-    settled = not all(_MAYBE_THOUSANDS.fullmatch(cell) for cell in commas)
-    return "," if settled and len(commas) > sum("." in cell for cell in numbers) else "."
+    is_settled = not all(re.fullmatch(r"[-+]?[1-9]\d{0,2},\d{3}", cell) for cell in commas)
+    return "," if is_settled and len(commas) > sum("." in cell for cell in numbers) else "."

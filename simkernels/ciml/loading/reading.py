@@ -1,62 +1,65 @@
-"""How a set of files is read, so that a model can read the next ones in the same way."""
+"""How a set of files was read, so that a model can read the next ones in the same way."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal, Self
+from typing import Any, Self
 
-from simkernels.files.columns import Choices
+from simkernels.files import parts, variables
+from simkernels.files.formats import Content
 from simkernels.files.names import key
+from simkernels.files.roles import offers
+from simkernels.files.samples import Choices
+from simkernels.files.tables import Table
 
 
 @dataclass(frozen=True)
 class Reading(Choices):
-    """The arguments of `load_views`."""
-
-    views: Sequence[str] = ()
-    labels: str | Literal[False] | None = None
-    mask: str | Literal[False] | None = None
-    samples_in: str | None = None
     #: Of each table or array whose columns have no names. In another width, "3" is another column.
     widths: dict[str, int] = field(default_factory=dict)
 
-    def __post_init__(self) -> None:
-        if self.samples_in not in (None, "rows", "columns"):
-            raise ValueError(
-                f"pass samples_in='rows' or samples_in='columns', not {self.samples_in!r}."
-            )
+    def following(self, earlier: Self, contents: Collection[Content]) -> Self:
+        """Adds what was said earlier, if these files have the layout that it was said of."""
 
-    def with_columns_of(self, earlier: Choices, exists: Callable[[str], bool]) -> Self:
-        """Adds what was said earlier of each column that exists, unless this says otherwise."""
-        spoken = set(map(key, self.titles()))
+        def exists(title: str) -> bool:
+            return any(offers(content, title) for content in contents)
 
         def inherited(*titles: str | None) -> list[str]:
-            return [
-                title for title in titles if title and key(title) not in spoken and exists(title)
-            ]
+            spoken = set(map(key, self.titles()))
+            return [t for t in titles if t and key(t) not in spoken and exists(t)]
 
+        def chosen(own: Any, former: Any) -> Any:
+            return former if own is None and (not former or exists(former)) else own
+
+        splitting = self if self.views else earlier
+        files = [parts.split(c, splitting)[0] for c in contents if not isinstance(c, Table)]
+        arrays = {name: array for file in files for name, array in file.items()}
+        sides = {n: _sides(arrays[n].shape, w) for n, w in earlier.widths.items() if n in arrays}
+        bare = [len(c.titles) for c in contents if isinstance(c, Table) and not c.header]
+        others = [width for name, width in earlier.widths.items() if not sides.get(name)]
+        named = {name for wanted in self.views for name in variables.members(arrays, wanted)}
+        has_id = self.id_column or not earlier.id_column or exists(earlier.id_column)
+        if not has_id or sorted(bare) != sorted(others) or named not in (set(), set(sides)):
+            return self
         ids, labels = inherited(earlier.id_column), inherited(earlier.label_column)
         # A column that has lost its role to another is still no feature.
-        displaced = (ids if self.id_column else []) + (labels if self.label_column else [])
+        displaced = (ids if self.id_column else []) + (labels if self.label else [])
+        # With the labels gone, it is the widths that show which way the views lie.
+        side = set.intersection(*sides.values()) if sides else set()
         return replace(
             self,
             id_column=self.id_column or next(iter(ids), None),
-            label_column=self.label_column or next(iter(labels), None),
+            label_column=self.label_column or (None if self.labels else next(iter(labels), None)),
             ignore_columns=[*self.ignore_columns, *inherited(*earlier.ignore_columns), *displaced],
             feature_columns=[*self.feature_columns, *inherited(*earlier.feature_columns)],
-        )
-
-    def with_variables_of(self, earlier: Self, exists: Callable[[str], bool]) -> Self:
-        """As `with_columns_of`, for the variables of a file of arrays."""
-
-        def choose(
-            own: str | Literal[False] | None, former: str | Literal[False] | None
-        ) -> str | Literal[False] | None:
-            return former if own is None and (not former or exists(former)) else own
-
-        return replace(
-            self,
             views=self.views or earlier.views,
-            labels=choose(self.labels, earlier.labels),
-            mask=choose(self.mask, earlier.mask),
-            samples_in=self.samples_in or earlier.samples_in,
+            labels=self.labels if self.label_column else chosen(self.labels, earlier.labels),
+            mask=chosen(self.mask, earlier.mask),
+            samples_in=self.samples_in or (side.pop() if len(side) == 1 else earlier.samples_in),
         )
+
+
+def _sides(shape: Sequence[int], width: int) -> set[str]:
+    """Where the samples may be in an array of this shape, if its view is this wide."""
+    widths = {"rows": math.prod(shape[1:]), "columns": math.prod(shape[:-1])}
+    return {side for side in widths if widths[side] == width}

@@ -12,15 +12,26 @@ from simkernels.ciml import CIMLClassifier, Views, loading
 from simkernels.ciml.loading.reading import Reading
 from simkernels.cli.ciml.options import Reader
 from simkernels.cli.output import naming_options
+from simkernels.cli.reading import OPTIONS
+from simkernels.files.arrays import row_sums
 from simkernels.files.source import listed
+
+_OPTIONS = OPTIONS | {
+    "views": "--views NAME",
+    "labels": "--labels NAME",
+    "no_labels": '--labels ""',
+    "mask": "--mask NAME",
+    "no_mask": '--mask ""',
+    "rows": "--samples-in rows",
+    "columns": "--samples-in columns",
+}
 
 
 def read_labelled(files: Sequence[Path], options: Reader) -> Views:
-    data = _read(files, options, Reading())
+    data = _read(files, options, None)
     if data.labels is None:
         raise ValueError(
-            f"{listed(map(str, files))}: no labels were found. Name them with --label-column for "
-            "CSV files, or with --labels."
+            f"{listed(map(str, files))}: no labels were found. Name them with --label-column."
         )
     return data
 
@@ -33,7 +44,7 @@ def read_like_fit(files: Sequence[Path], options: Reader, classifier: CIMLClassi
     return _read(files, options, replace(classifier.reading_, feature_columns=features))
 
 
-def _read(files: Sequence[Path], options: Reader, earlier: Reading) -> Views:
+def _read(files: Sequence[Path], options: Reader, earlier: Reading | None) -> Views:
     given = Reading(
         id_column=options.id_column,
         label_column=options.label_column,
@@ -44,7 +55,7 @@ def _read(files: Sequence[Path], options: Reader, earlier: Reading) -> Views:
         mask=False if options.mask == "" else options.mask,
         samples_in=options.samples_in,
     )
-    with naming_options():
+    with naming_options(_OPTIONS):
         return loading.read(files, given, earlier)
 
 
@@ -52,10 +63,10 @@ def describe(data: Views) -> str:
     """What was read, so that the user can see a wrong reading at once."""
     views = []
     for name, view in zip(data.view_names, data.views, strict=True):
-        absent = int(np.isnan(view[:, 0]).sum())
+        absent = int(np.isnan(row_sums(view)).sum())
         views.append(f"{name} ({view.shape[1]} wide{f', {absent:,} missing' if absent else ''})")
     classes = "" if data.labels is None else f" in {len(np.unique(data.labels)):,} classes"
-    return f"{len(data.views[0]):,} samples{classes}; views {listed(views)}."
+    return f"{data.views[0].shape[0]:,} samples{classes}; views {listed(views)}."
 
 
 def as_options(reading: Reading) -> str:

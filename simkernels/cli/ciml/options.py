@@ -28,8 +28,8 @@ class Sweep(StrEnum):
     dimensions = "dimensions"
 
 
-_CSV, _ANY, _ARRAYS, _MODEL = "CSV files", "Any file", ".mat and .npz files", "Training"
-_FILES = "One .mat or .npz file, or one CSV file for each view."
+_TABLES, _ANY, _ARRAYS, _MODEL = "Tables", "Any file", "Files of arrays", "Training"
+_FILES = "One file that holds the views, or one file for each view."
 
 Files = Annotated[list[Path], Argument(help=_FILES)]
 FilesOrDigits = Annotated[
@@ -58,10 +58,10 @@ class Training:
 @dataclass(frozen=True)
 class Reader:
     id_column: Annotated[
-        str | None, Option(help="The column to join on.", rich_help_panel=_CSV)
+        str | None, Option(help="The column to join on.", rich_help_panel=_TABLES)
     ] = None
     label_column: Annotated[
-        str | None, Option(help="The column of classes.", rich_help_panel=_CSV)
+        str | None, Option(help="The column of classes.", rich_help_panel=_TABLES)
     ] = None
     ignore_column: Annotated[
         list[str] | None,

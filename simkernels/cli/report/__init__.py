@@ -44,8 +44,8 @@ def run(
     from simkernels.analysis import geometry_report
     from simkernels.cli.report import drawing, tables
     from simkernels.files.atomic import replacing
-    from simkernels.files.columns import Choices
     from simkernels.files.embeddings import read_embeddings
+    from simkernels.files.samples import Choices
     from simkernels.files.source import naming
 
     json_to_terminal = json == STDOUT

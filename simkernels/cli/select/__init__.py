@@ -54,7 +54,7 @@ def run(
     from simkernels.cli.select import drawing, inputs
     from simkernels.cli.select.coverage import coverage
     from simkernels.cli.select.picking import pick
-    from simkernels.files.columns import Choices
+    from simkernels.files.samples import Choices
 
     size = inputs.Size.parse(k)
     tau = None if tau is None else checks.positive("--tau", tau)

@@ -11,9 +11,9 @@ import numpy as np
 from simkernels.cli.output import naming_options
 from simkernels.cli.select.coverage import usual_distance
 from simkernels.files.arrays import Array
-from simkernels.files.columns import Choices
-from simkernels.files.embeddings import read_embeddings
-from simkernels.files.more_rows import read_more_rows
+from simkernels.files.embeddings import read_embeddings, read_more_rows
+from simkernels.files.join import check_ids
+from simkernels.files.samples import Choices
 from simkernels.files.source import naming
 from simkernels.functions.gains import pieces
 
@@ -67,14 +67,11 @@ def read(
     """`others` are the files of the query and of the given rows."""
     with naming_options():
         data = read_embeddings(file, labels, variable, choices, needs_labels=by_class)
-        named = data.rows()
+        if data.file.ids is not None:
+            check_ids(data.file)
+        further = [(path, read_more_rows(path, data)) if path else None for path in others]
     rows = _prepared(file, data.embeddings, normalize)
     with naming(file):
-        if choices.id_column and named.ids is None and not labels:
-            raise ValueError(
-                f"{choices.id_column!r} is not an array with another id for each of the "
-                f"{len(rows)} rows. Leave out --id-column to get the rows' numbers."
-            )
         distance = usual_distance(rows)
         if normalize and (rows.shape[1] == 1 or distance < 1e-6):
             raise ValueError(
@@ -83,15 +80,10 @@ def read(
             )
         if not distance:
             raise ValueError("all its rows are equal, so any pick is as good as another.")
-    query, given = (
-        _prepared(path, read_more_rows(path, data, choices), normalize) if path else None
-        for path in others
-    )
-    ids = "the rows' numbers, from 0" if named.ids is None else repr(named.id_title)
+    query, given = (_prepared(*read, normalize) if read else None for read in further)
+    ids = "the rows' numbers, from 0" if data.ids is None else repr(data.id_title)
     origin = f"{data.origin} Ids: {ids}."
-    return Inputs(
-        rows, query, given, data.labels if by_class else None, named.ids, distance, origin
-    )
+    return Inputs(rows, query, given, data.labels if by_class else None, data.ids, distance, origin)
 
 
 def _prepared(path: Path, rows: Array, normalize: bool) -> Array:

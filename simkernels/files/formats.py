@@ -1,0 +1,73 @@
+"""The first stage: a file of any format as a table or as named arrays. No code in it is run."""
+
+from collections.abc import Collection, Iterable
+from pathlib import Path
+from typing import TypeAlias
+
+from simkernels.files import binary_formats as binary
+from simkernels.files import text_formats as text
+from simkernels.files.arrays import Arrays, stored
+from simkernels.files.source import Refusal, check_file, check_size, listed, naming
+from simkernels.files.tables import Table
+
+Content: TypeAlias = Table | Arrays
+
+_ARRAYS = {
+    **dict.fromkeys([".npy", ".npz"], binary.read_numpy),
+    **dict.fromkeys([".pt", ".pth", ".safetensors"], binary.read_torch),
+    ".mat": binary.read_matlab,
+}
+_OTHERS = (".xls", ".ods", ".numbers", ".json", ".pkl", ".pickle", ".h5", ".hdf5", ".tar", ".zst")
+
+
+def read_files(paths: Iterable[Path], expected: Collection[str] = ()) -> dict[Path, Content]:
+    """The `expected` columns, and the lengths of the earlier files, help to tell a header."""
+    contents, sizes = {}, set[int]()
+    for path in paths:
+        file = path.parent if path.parent.is_file() else path  # as in book.xlsx/Sheet1
+        if not file.is_dir():
+            check_file(file)
+        with naming(file):
+            try:
+                contents[path] = content = _read(file, path.name * (file != path), expected, sizes)
+            except (Refusal, PermissionError, MemoryError):
+                raise
+            except UnicodeDecodeError as error:
+                raise Refusal('it is not UTF-8 text. Save it as "CSV UTF-8".') from error
+            except Exception as error:  # A damaged file can raise nearly anything in a library.
+                cause = str(error).rpartition("error: ")[2].strip()
+                raise Refusal(f"it is cut short, damaged or irregular ({cause}).") from error
+            arrays = [content.frame] if isinstance(content, Table) else content.values()
+            if isinstance(content, Table) and content.frame.empty:
+                raise Refusal("the file has no rows of data.")
+        sizes.update(array.shape[0] for array in arrays if array.ndim > 1)
+    return contents
+
+
+def _read(path: Path, sheet: str, expected: Collection[str], sizes: Collection[int]) -> Content:
+    suffix = plain_name(path).suffix.lower()
+    if path.is_dir() or suffix in (".parquet", ".pq", ".arrow", ".feather", ".ipc"):
+        return binary.read_arrow(path)
+    if suffix in _OTHERS:
+        raise Refusal(f"{suffix} files are not read. Save it as CSV, .jsonl, Parquet or .npz.")
+    if suffix in _ARRAYS:
+        loaded = _ARRAYS[suffix](path)
+        arrays = dict(binary.leaves("" if isinstance(loaded, dict) else path.stem, loaded))
+        check_size(sum(stored(array).nbytes for array in arrays.values()))
+        return arrays
+    if suffix in (".jsonl", ".ndjson"):
+        return text.read_json_lines(text.text_opener(path))
+    opened = text.sheet_opener(path, sheet) if suffix == ".xlsx" else text.text_opener(path)
+    return text.read_csv(opened, expected, sizes)
+
+
+def plain_name(path: Path) -> Path:
+    """Without the suffix of its compression."""
+    return Path(path.stem if path.suffix.lower() in text.UNPACK else path.name)
+
+
+def describe(content: Content) -> str:
+    if isinstance(content, Table):
+        return f"The columns are: {content.listed(content.titles)}."
+    shapes = (f"{name} {list(array.shape)} {array.dtype.name}" for name, array in content.items())
+    return f"The file has: {listed(shapes, 24) or 'no arrays'}."

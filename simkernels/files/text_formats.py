@@ -1,0 +1,105 @@
+"""CSV, a sheet of .xlsx and JSON Lines, each as a table."""
+
+import bz2
+import gzip
+import io
+import json
+import lzma
+import re
+import warnings
+import zipfile
+from collections.abc import Collection
+from functools import cache, partial
+from pathlib import Path
+from typing import IO, Any
+
+import pandas as pd
+
+from simkernels.files import source
+from simkernels.files.cells import MISSING
+from simkernels.files.layout import Opener, find_layout
+from simkernels.files.source import Refusal, check_size, listed
+from simkernels.files.tables import Table
+
+_TOTALS = re.compile(r"((grand )?totals?|sum|mean|average):?\s*", re.IGNORECASE)
+
+
+def _unzip(path: Path) -> IO[bytes]:
+    with zipfile.ZipFile(path) as archive:
+        members = [name for name in archive.namelist() if not re.match(r"__MACOSX|.*/$", name)]
+        if len(members) != 1:
+            raise Refusal(f"it holds {len(members)} files. Unpack it, and name the one to read.")
+        return archive.open(members[0])
+
+
+UNPACK: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open, ".zip": _unzip}
+
+
+def text_opener(path: Path) -> Opener:
+    unpacked = UNPACK.get(path.suffix.lower(), partial(open, mode="rb"))
+    with unpacked(path) as file:
+        file.seek(source.MAX_TEXT_BYTES)
+        check_size(source.MAX_TEXT_BYTES + len(file.read(1)), is_text=True)
+    return lambda: io.TextIOWrapper(unpacked(path), "utf-8-sig")
+
+
+def sheet_opener(path: Path, name: str | None) -> Opener:
+    """The sheet as text, so that its title and header are found as those of a CSV file are."""
+    with zipfile.ZipFile(path) as archive, warnings.catch_warnings(action="ignore"):
+        check_size(sum(part.file_size for part in archive.infolist()), is_text=True)
+        sheets = pd.read_excel(path, None, header=None, dtype=object, na_filter=False)
+    found = [title for title in sheets if (title == name if name else len(sheets[title]) > 1)]
+    if len(found) != 1:
+        titles = listed(repr(f"{path}/{title}") for title in found or sheets)
+        raise Refusal(f"it is not clear which sheet to read. Give it as the file: {titles}.")
+    text = sheets[found[0]].to_csv(sep="\t", header=False, index=False, na_rep="#N/A")
+    return partial(io.StringIO, text)
+
+
+def read_csv(opened: Opener, expected: Collection[str], sizes: Collection[int]) -> Table:
+    """Without title, empty rows, or columns that have neither name nor value."""
+    separator, decimal, skipped, header, width = find_layout(opened, expected, sizes)
+
+    def read(above: int, **options: Any) -> pd.DataFrame:
+        options |= {"sep": separator, "decimal": decimal, "skiprows": above, "names": range(width)}
+        # pandas warns of a column that mixes numbers and words. It is read again, as text.
+        with opened() as file, warnings.catch_warnings(action="ignore"):
+            frame = pd.read_csv(file, skipinitialspace=True, skip_blank_lines=False, **options)
+        return frame.set_axis(frame.index + above + 1)
+
+    @cache
+    def as_typed(column: int) -> pd.Series:
+        # From the header on, since `usecols` needs a row of the full width.
+        return read(skipped - bool(header), usecols=[column], dtype=str, na_filter=False)[column]
+
+    frame = read(skipped, na_values=MISSING, keep_default_na=False)
+    filled, end = frame.notna().any(axis=1), skipped + len(frame)
+    kept = [c for c, count in frame.count().items() if count or (header and header[c])] or [0]
+    if not filled.all():
+        filled |= as_typed(kept[0]).loc[frame.index].str.strip().str.len() > 0  # "None" is a label.
+        with opened() as file:  # Blank lines below the table are no rows.
+            end -= [bool(line.strip()) for line in file][::-1].index(True)
+    table = Table(frame.loc[filled, kept], header, range(skipped + 1, end + 1))
+    table.decimal, table.as_typed = decimal, as_typed
+    # What lies beside or below the table would be read as a part of it.
+    for column in (column for column in kept[1:] if header and not header[column]):
+        raise Refusal(
+            f"row {frame[column].first_valid_index()} has a value in column {column + 1}, which "
+            "has no name in the header. Name the column, or quote text that holds the separator."
+        )
+    for column, cell in table.frame.iloc[-1].items() if filled.any() else ():
+        if _TOTALS.fullmatch(str(cell)) and (frame[column] == cell).sum() == 1:
+            cause = f"{table.cell(-1, column)} ({cell!r}) looks like a summary of the rows above."
+            raise Refusal(f"{cause} Delete that row, or if it is a sample, move it up.")
+    return table
+
+
+def read_json_lines(opened: Opener) -> Table:
+    records = []
+    with opened() as file:
+        for number, line in enumerate(file, 1):
+            try:
+                records += [{**json.loads(line)}] if line.strip() else []
+            except (json.JSONDecodeError, TypeError) as error:
+                raise Refusal(f"line {number} is not one whole JSON object.") from error
+    return Table.of(pd.json_normalize(records))
