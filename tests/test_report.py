@@ -8,18 +8,22 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from scipy.stats import norm
 from sklearn.datasets import load_digits
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import confusion_matrix
+from sklearn.model_selection import cross_val_predict
 
 from simkernels.analysis import geometry_report
-from simkernels.analysis.report import neighbours
+from simkernels.analysis.report import modes
 
 OVERLAPS = ("centroid", "covariance", "nearest_mode")
 
 
 @pytest.fixture(autouse=True)
 def fewer_draws(monkeypatch):
-    monkeypatch.setattr(neighbours, "_MOST_DRAWS", 120)
+    monkeypatch.setattr(modes, "_MOST_DRAWS", 120)
 
 
 def blobs(centres, counts, spreads=1.0, seed=0):
@@ -40,9 +44,9 @@ def test_classes_of_500_and_5_rows_with_one_spread_look_alike(width, gap):
         report = geometry_report(*blobs(centres, [500, 500, 5], seed=seed))
         for label, figures in ((1, large), (2, small)):
             overlaps = [getattr(report.pair(0, label), name) for name in OVERLAPS]
-            figures.append([report[label].relative_spread, report[label].crowding, *overlaps])
+            figures.append([report[label].relative_spread, *overlaps])
     np.testing.assert_allclose(np.mean(small, 0), np.mean(large, 0), atol=0.08)
-    spread, _, centroid, covariance, _ = np.mean(small, 0)
+    spread, centroid, covariance, _ = np.mean(small, 0)
     assert spread == pytest.approx(1, abs=0.08)
     assert centroid == pytest.approx(math.exp(-(gap**2) / (2 * width)), abs=0.08)
     assert covariance == pytest.approx(1 / (1 + gap**2 / 4), abs=0.08)
@@ -78,7 +82,41 @@ def test_it_finds_the_planted_classes_and_ranks_them_first():
 
 def test_a_tight_rare_class_inside_a_large_one_is_crowded():
     report = geometry_report(*blobs(np.zeros((2, 16)), [500, 5], np.array([[1], [0.7]])))
-    assert report[1].crowding < 0.25 and report[1].findings == ("rare", "crowded")
+    assert report[1].crowding > 0.5 and report[1].findings == ("rare", "crowded")
+
+
+def test_crowding_is_the_error_of_the_best_classifier():
+    report = geometry_report(*blobs([[0, 0, 0], [2, 0, 0], [0, 20, 0]], 1500))
+    error = norm.cdf(-1)
+    assert [c.crowding for c in report.classes] == pytest.approx([error, error, 0], abs=0.03)
+    assert report.confusion.sum(1).tolist() == [1500] * 3
+    (pair,) = report.ranked_pairs(1, by="confusion")
+    assert pair.confused == pytest.approx((1500 * error,) * 2, abs=45)
+
+
+def test_a_row_s_own_label_has_no_say_even_with_more_columns_than_rows():
+    report = geometry_report(*blobs(np.zeros((4, 500)), 50))
+    assert np.mean([c.crowding for c in report.classes]) == pytest.approx(0.75, abs=0.1)
+
+
+def test_classes_of_several_modes_are_not_crowded_by_a_shared_mean():
+    z, modes = blobs([[9, 0], [-9, 0], [0, 9], [0, -9]], 50)
+    assert geometry_report(z, modes // 2).confusion.tolist() == [[100, 0], [0, 100]]
+
+
+def test_only_the_confused_classes_are_crowded_where_all_are_wide_as_in_text():
+    # Each class is about as wide as the whole, and the last six lie close to one of the first.
+    centres = 6 * np.eye(20, 96)
+    centres[14:] = centres[:6] + 1.5 * np.eye(6, 96, 30)
+    z, labels = blobs(centres, [150] * 6 + [60] * 8 + [25] * 6)
+    guesses = cross_val_predict(LogisticRegression(C=0.05), z, labels, cv=3)
+    theirs = confusion_matrix(labels, guesses, normalize="true")
+    report = geometry_report(z, labels)
+    crowded = [c.label for c in report.classes if "crowded" in c.findings]
+    assert set(np.flatnonzero(theirs.diagonal() < 0.5)) == set(range(14, 20)) <= set(crowded)
+    assert not set(crowded) & set(range(6, 14))
+    np.fill_diagonal(theirs, 0)
+    assert [c.neighbour for c in report.classes[14:]] == theirs[14:].argmax(1).tolist()
 
 
 def test_covariance_follows_fisher_s_ratio_on_images_with_rarely_lit_pixels():
@@ -136,7 +174,8 @@ def test_units_origin_and_row_order_change_nothing(scale, shift):
 def test_classes_that_are_points_are_collapsed():
     report = geometry_report(*blobs([[0.1, 7], [0.1, 7], [3.1, 3]], 12, 0.0))
     assert report.tau == pytest.approx(5)
-    assert [c.crowding for c in report.classes] == [0.5, 0.5, 0]
+    # Without it, a row's own class has 11 rows on its point, and the other has 12.
+    assert report.confusion.tolist() == [[0, 12, 0], [12, 0, 0], [0, 0, 12]]
     assert all("collapsed" in c.findings for c in report.classes)
     assert report.covariance.tolist() == [[1, 1, 0], [1, 1, 0], [0, 0, 1]]
 

@@ -10,7 +10,9 @@ import pytest
 from scipy.io import savemat
 from test_cli import command  # noqa: F401
 
-from simkernels.analysis.report import neighbours
+from simkernels.analysis import geometry_report
+from simkernels.analysis.report import modes
+from simkernels.cli.report import drawing
 
 Z = np.array([[0.5, 1.5], [2.5, 1.5], [10.5, 1.5], [10.5, 5.5]])
 LABELS = np.array(["cat", "cat", "dog", "dog"])
@@ -20,7 +22,7 @@ SPREADS = {"cat": 2**0.5, "dog": 8**0.5}
 @pytest.fixture
 def report(command, tmp_path, monkeypatch):  # noqa: F811
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(neighbours, "_MOST_DRAWS", 10)
+    monkeypatch.setattr(modes, "_MOST_DRAWS", 10)
     frame = pd.DataFrame(Z).assign(animal=LABELS, note=list("wxyz"))
     frame.to_csv("table.csv")
     frame = frame.assign(id=list("pqrs"))
@@ -77,10 +79,64 @@ def test_the_tables_and_the_picture_stay_short_with_many_classes(report):
     labels = np.arange(5000) // 5
     np.savez("many.npz", z=centres[labels] + random.normal(size=(5000, 8)), y=labels + 10_000)
     code, out, _ = report("many.npz")
-    assert code == 0 and len(out.splitlines()) < 70
-    assert out.split("Pairs that overlap most")[1].splitlines()[3].split()[:2] == ["10333", "10777"]
+    assert code == 0 and len(out.splitlines()) < 110  # with every table at its longest
+    assert out.split("Pairs most confused")[1].splitlines()[3].split()[:2] == ["10333", "10777"]
     header = Path("many.report.png").read_bytes()[16:24]
     assert max(int.from_bytes(header[:4]), int.from_bytes(header[4:])) < 2500
+
+
+def planted():
+    """Row 3 is mislabelled, row 50 is far out, and row 7 is repeated in 8 and 9."""
+    labels = np.repeat(["=cat", "dog"], 40)
+    z = np.random.default_rng(0).normal(size=(80, 12)) + 4 * (labels == "dog")[:, None]
+    z[50, 0], z[8:10] = 40, z[7]
+    labels[[3, 9]] = "dog"
+    frame = pd.DataFrame(z).add_prefix("e").assign(label=labels)
+    return frame.assign(
+        id=[f"n{row:03}" for row in range(80)], score=[f"@[b]{r}\a" for r in range(80)]
+    )
+
+
+def test_rows_are_listed_and_saved_with_their_ids_and_texts(report):
+    planted().to_csv("z.csv", index=False)
+    code, out, err = report("z.csv", "--rows", "rows.csv", "--no-picture")
+    assert code == 0, err
+    lines = [line.split() for line in out.splitlines()]
+    assert ["dog", "=cat", "n003", r"@[b]3\x07"] in [line[2:] for line in lines]
+    assert ["3", "rows,", "labels", "differ", "7", "=cat", "n007", r"@[b]7\x07"] in lines
+    assert ["dog", "n050", r"@[b]50\x07"] in [line[2:] for line in lines]
+    saved = pd.read_csv("rows.csv")
+    assert saved.groupby("finding").row.apply(set).to_dict() == {
+        "suspect": {3, 9},
+        "duplicate": {7, 8, 9},
+        "outlier": {50},
+    }
+    assert saved.id.tolist() == [f"n{row:03}" for row in saved.row]
+    assert saved.score_.tolist() == [f"'@[b]{row}\a" for row in saved.row]
+    assert set(saved.suggested.dropna()) == {"'=cat"} and saved.labels_differ.dropna().all()
+    assert report("z.csv", "--rows", "-", "--no-picture")[1] == Path("rows.csv").read_text(
+        "utf-8-sig"
+    )
+
+
+def test_ids_that_repeat_do_not_stop_the_report(report):
+    planted().assign(id=[f"n{row // 2}" for row in range(80)]).to_csv("z.csv", index=False)
+    code, out, err = report("z.csv", "--no-picture")
+    assert code == 0 and "2 suspect labels" in out, err
+
+
+def test_the_picture_names_each_of_56_classes_and_shows_the_confused_pair(report):
+    centres = 30 * np.eye(56)
+    centres[41] = centres[7]
+    labels = np.repeat(np.arange(56), [12] * 7 + [120] + [12] * 48)
+    z = centres[labels] + np.random.default_rng(0).normal(size=(len(labels), 56))
+    figure = drawing._draw(geometry_report(z, [f"c{label}" for label in labels]))
+    (matrix,) = (panel for panel in figure.subfigs[0].axes if panel.images)
+    names = [text.get_text() for text in matrix.get_yticklabels()]
+    assert names == [text.get_text() for text in matrix.get_xticklabels()] and len(set(names)) == 56
+    dark = np.argwhere(matrix.images[0].get_array()[..., 2] < 0.3)
+    assert [[names[place] for place in cell] for cell in dark] == [["c41", "c7"]]
+    assert abs(names.index("c41") - names.index("c7")) == 1
 
 
 @pytest.mark.parametrize(
@@ -95,6 +151,7 @@ def test_the_tables_and_the_picture_stay_short_with_many_classes(report):
         ("table.csv --label-column kind", "no column 'kind'"),
         ("table.csv --label-column note", "ids"),
         ("table.csv --json table.csv", "in use"),
+        ("table.csv --rows table.csv", "in use"),
     ],
 )
 def test_a_file_that_cannot_be_used_gives_one_line_and_damages_nothing(report, arguments, cause):
@@ -162,7 +219,9 @@ def test_an_array_s_column_of_ids_is_not_taken_as_a_feature(report):
     assert "of width 3" in report("z.npz", "--no-picture", "--feature-column", "z:1")[1]
 
 
-@pytest.mark.parametrize("option", ["--tau 1e300", "--output x.pgf"])
+@pytest.mark.parametrize(
+    "option", ["--tau 1e300", "--output x.pgf", "--rows x.xlsx", "--rows - --json -"]
+)
 def test_an_option_that_cannot_be_met_gives_one_line(report, option):
     code, _, err = report("both.npz", *option.split())
     assert code == 1 and len(err.splitlines()) == 1

@@ -7,12 +7,21 @@ from simkernels.analysis.classical import (
     nearest_mode_coverage,
     within_class_variance,
 )
-from simkernels.analysis.report import ClassFigures, GeometryReport, PairFigures, geometry_report
+from simkernels.analysis.report import (
+    ClassFigures,
+    GeometryReport,
+    Outlier,
+    PairFigures,
+    Suspect,
+    geometry_report,
+)
 
 __all__ = [
     "ClassFigures",
     "GeometryReport",
+    "Outlier",
     "PairFigures",
+    "Suspect",
     "generalized_variance",
     "geometry_report",
     "mahalanobis_separation",

@@ -1,6 +1,5 @@
-"""Which classes are loose, collapsed, rare or crowded, and which pairs overlap."""
+"""Which classes are loose, rare or crowded, which pairs overlap, and which rows are odd."""
 
-import math
 from typing import Any
 
 import numpy as np
@@ -8,19 +7,27 @@ import torch
 from torch import Tensor
 
 from simkernels import checks
-from simkernels.analysis.report.inputs import labelled_batch
+from simkernels.analysis.report.classifier import FITTED_ROWS, classify
+from simkernels.analysis.report.inputs import labelled_rows
+from simkernels.analysis.report.listings import Listings, Outlier, Suspect
+from simkernels.analysis.report.modes import nearest_mode_overlaps
 from simkernels.analysis.report.moments import Moments, mahalanobis_separations, separations
-from simkernels.analysis.report.neighbours import find_neighbours
-from simkernels.analysis.report.result import FEW_ROWS, ClassFigures, GeometryReport, PairFigures
-from simkernels.batch import Floats
+from simkernels.analysis.report.result import (
+    FEW_ROWS,
+    ClassFigures,
+    GeometryReport,
+    PairFigures,
+    crowding_limit,
+)
+from simkernels.analysis.report.search import Search
+from simkernels.batch import Floats, Integers
 from simkernels.ops import pairwise_distances
 
-__all__ = ["ClassFigures", "GeometryReport", "PairFigures", "geometry_report"]
+__all__ = ["ClassFigures", "GeometryReport", "Outlier", "PairFigures", "Suspect", "geometry_report"]
 
 COLLAPSED, LOOSE = 0.25, 1.5  # of the typical spread
 RARE = 0.2  # of the mean count
-CROWDED = 0.25
-# A few rows that happen to lie close together hide their crowding, but not their overlaps.
+# The larger or tighter of two classes that coincide keeps its rows, but its overlaps show it.
 ENGULFED = 0.5
 _POINT = 1e-4  # of the usual distance to the nearest class: a smaller spread is no spread
 _TAU_RANGE = 1e12  # times the typical spread, either way: squared distances then fit in float32
@@ -29,7 +36,7 @@ _TAU_RANGE = 1e12  # times the typical spread, either way: squared distances the
 def geometry_report(
     embeddings: Any, labels: Any, *, tau: float | None = None, normalize: bool = False
 ) -> GeometryReport:
-    """Describe each class and each pair of classes by figures that do not depend on their sizes.
+    """Describe each class and each pair of classes, and find the rows that need a look.
 
     `embeddings` is a tensor or an array, [N, d] or [B, views, d]. `labels` holds a number, a word
     or any hashable value for each sample; -100 drops it. `tau` is the distance at which rows stop
@@ -37,11 +44,9 @@ def geometry_report(
     length first, as the losses do.
     """
     tau = None if tau is None else checks.positive("tau", tau)
-    batch, names, ignored = labelled_batch(embeddings, labels, checks.flag("normalize", normalize))
-    # Working near 1 keeps fourth powers in range. A power of two rounds nothing.
-    unit = 2.0 ** (math.frexp(batch.rows.abs().max())[1] - 1)
-    batch.rows /= unit
-    moments = Moments.of(batch)
+    rows = labelled_rows(embeddings, labels, checks.flag("normalize", normalize))
+    names, unit = rows.names, rows.unit
+    moments = Moments(rows)
     variances = moments.variances()
     spreads, single = variances.sqrt(), moments.counts < 2
     typical = _typical_spread(spreads, moments.means)
@@ -51,7 +56,14 @@ def geometry_report(
             f"tau must be within a factor of {_TAU_RANGE:g} of the typical class's spread, "
             f"{typical * unit:.4g}, but got {tau:g}."
         )
-    neighbours = find_neighbours(batch.rows, moments, scale)
+    with torch.autocast("cpu", enabled=False):  # These two work in float32.
+        search = Search(rows)
+        neighbours = search.neighbours()
+        verdicts = classify(moments, neighbours, search.sample(FITTED_ROWS))
+    confusion = _tally(rows.classes, verdicts.given, len(names))
+    # Where classes take equally many rows, or none, the usual runner-up is the neighbour.
+    rivals = confusion * (len(rows) + 1) + _tally(rows.classes, verdicts.suggested, len(names))
+    np.fill_diagonal(rivals, -1)
 
     def matrix(overlaps: Tensor) -> Floats:
         return overlaps.fill_diagonal_(1).masked_fill(single | single[:, None], torch.nan).numpy()
@@ -61,20 +73,20 @@ def geometry_report(
         "centroid": matrix((-gaps / (2 * scale**2)).exp()),
         # LogDetMI falls as -log(1 + M / 4) with the Mahalanobis separation M.
         "covariance": matrix(1 / (1 + mahalanobis_separations(moments) / 4)),
-        "nearest_mode": matrix(neighbours.overlaps()),
+        "nearest_mode": matrix(nearest_mode_overlaps(moments, scale)),
     }
     engulfed = np.all([overlap > ENGULFED for overlap in overlaps.values()], axis=0)
     per_class = zip(
         names,
-        batch.groups.counts.tolist(),
+        rows.groups.counts.tolist(),
         _optional(spreads * unit, single),
         _optional(spreads / typical, single),
         _optional(moments.dimensions(), moments.counts < FEW_ROWS),
-        _optional(neighbours.crowding(), single),
-        neighbours.nearest_classes().tolist(),
+        _optional((moments.counts - torch.tensor(confusion.diagonal())) / moments.counts, single),
+        rivals.argmax(axis=1).tolist(),
         strict=True,
     )
-    mean_count = len(batch.rows) / len(names)
+    mean_count, limit = len(rows) / len(names), crowding_limit(confusion)
     classes = tuple(
         ClassFigures(
             label=name,
@@ -85,20 +97,28 @@ def geometry_report(
             dimensions=dimensions,
             crowding=crowding,
             neighbour=names[nearest],
-            findings=_findings(relative, count / mean_count, crowding, engulfed[own, nearest]),
+            findings=_findings(
+                relative, count / mean_count, engulfed[own, nearest] or (crowding or 0) > limit
+            ),
         )
         for own, (name, count, spread, relative, dimensions, crowding, nearest) in enumerate(
             per_class
         )
     )
     return GeometryReport(
-        rows=len(batch.rows),
-        ignored_rows=ignored,
-        width=batch.rows.shape[1],
+        rows=len(rows),
+        ignored_rows=len(rows.source) * rows.views - len(rows),
+        width=rows.width,
         tau=scale * unit,
         classes=classes,
         **overlaps,
+        confusion=confusion,
+        _listings=Listings.of(rows, neighbours, verdicts, typical),
     )
+
+
+def _tally(classes: Tensor, others: Tensor, size: int) -> Integers:
+    return (classes * size + others).bincount(minlength=size**2).view(size, size).numpy()
 
 
 def _typical_spread(spreads: Tensor, means: Tensor) -> float:
@@ -116,13 +136,11 @@ def _optional(figures: Tensor, lacking: Tensor) -> list[float | None]:
     return [None if no else x for x, no in zip(figures.tolist(), lacking.tolist(), strict=True)]
 
 
-def _findings(
-    spread: float | None, count: float, crowding: float | None, engulfed: bool
-) -> tuple[str, ...]:
+def _findings(spread: float | None, count: float, is_crowded: bool) -> tuple[str, ...]:
     tests = {
         "collapsed": spread is not None and spread < COLLAPSED,
         "loose": spread is not None and spread > LOOSE,
         "rare": count < RARE,
-        "crowded": engulfed or (crowding is not None and crowding > CROWDED),
+        "crowded": is_crowded,
     }
     return tuple(finding for finding, holds in tests.items() if holds)

@@ -1,51 +1,110 @@
 """Embeddings of any array type and labels of any kind, checked and grouped."""
 
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from simkernels import checks
 from simkernels.analysis.report.labels import Label, plain
-from simkernels.batch import IGNORED_LABEL, Batch, Integers, group, row_labels
+from simkernels.batch import IGNORED_LABEL, Groups, Integers, group, row_labels
 from simkernels.files.names import natural
 
-MAX_CLASSES = 2_000  # the result holds three K x K matrices
+MAX_CLASSES = 2_000  # the result holds four K x K matrices
 MAX_WIDTH = 8_192  # the overlap by covariance factors a d x d matrix
+_PIECE_ROWS = 1024  # enough for a product to run at full speed
 
 
-def labelled_batch(embeddings: Any, labels: Any, normalize: bool) -> tuple[Batch, list[Label], int]:
-    """Float64 rows on the CPU, sorted by class; the classes' labels; the rows labelled -100."""
-    z = checks.embeddings(_as_tensor(embeddings))
+@dataclass(frozen=True)
+class LabelledRows:
+    """The user's own array, which may be a map of a file, to be read a piece at a time.
+
+    A row's place is its index once the rows are sorted by class.
+    """
+
+    source: Tensor | NDArray[Any]  # [B, views, d]
+    order: Integers  # [n]: each place's row of source.flatten(0, 1)
+    groups: Groups
+    names: list[Label]  # [K]
+    normalize: bool
+    unit: float = 1.0  # divides every row
+
+    def __len__(self) -> int:
+        return len(self.order)
+
+    @property
+    def views(self) -> int:
+        return int(self.source.shape[1])
+
+    @property
+    def width(self) -> int:
+        return int(self.source.shape[2])
+
+    @cached_property
+    def classes(self) -> Tensor:
+        return torch.from_numpy(self.groups.classes())
+
+    @cached_property
+    def samples(self) -> Integers:
+        """[n]: each place's index in the embeddings and in the labels."""
+        return self.order // self.views
+
+    def take(self, places: Integers) -> Tensor:
+        """A float64 copy."""
+        taken = self.source[np.divmod(self.order[places], self.views)]
+        is_tensor = isinstance(taken, Tensor)
+        rows = torch.as_tensor(taken if is_tensor else np.asarray(taken, np.float64)).double()
+        if self.normalize:
+            rows = torch.nn.functional.normalize(rows, eps=torch.finfo(rows.dtype).tiny)
+        return rows.div_(self.unit)
+
+    def pieces(self) -> Iterator[Integers]:
+        return in_pieces(np.arange(len(self)))
+
+
+def in_pieces(places: Integers, size: int = _PIECE_ROWS) -> Iterator[Integers]:
+    return (places[start : start + size] for start in range(0, len(places), size))
+
+
+def labelled_rows(embeddings: Any, labels: Any, normalize: bool) -> LabelledRows:
+    z = _as_array(embeddings)
     codes, distinct = _number(labels)
-    if z.dim() == 2 and len(z) != len(codes) == z.shape[1]:
+    if z.ndim == 2 and len(z) != len(codes) == z.shape[1]:
         raise ValueError(
             f"embeddings is {list(z.shape)} but there are {len(codes)} labels. Each sample must "
             "be a row: transpose the embeddings."
         )
     order, groups = group(row_labels(z.shape, codes))
     _check_sizes(groups.counts, z.shape[-1])
-    rows = z.flatten(0, -2)[torch.from_numpy(order)].double()
-    bad = order[~rows.isfinite().all(dim=1).numpy()]
+    rows = LabelledRows(z if z.ndim == 3 else z[:, None], order, groups, distinct, normalize)
+    peaks = torch.empty(len(rows), dtype=torch.float64)
+    for places in rows.pieces():
+        peaks[places] = rows.take(places).abs_().amax(dim=1)
+    bad = rows.samples[~peaks.isfinite().numpy()]
     if len(bad):
         raise ValueError(
             f"embeddings must be finite, but {len(bad)} of the rows hold NaN or infinity; the "
-            f"first is at index {bad.min() // z.shape[1:-1].numel()}."
+            f"first is at index {bad.min()}."
         )
-    if normalize:
-        rows = torch.nn.functional.normalize(rows, eps=torch.finfo(rows.dtype).tiny)
-    return Batch(rows, groups), distinct, z.shape[:-1].numel() - len(order)
+    # Working near 1 keeps fourth powers in range. A power of two rounds nothing.
+    return replace(rows, unit=2.0 ** (math.frexp(peaks.max())[1] - 1))
 
 
-def _as_tensor(embeddings: Any) -> Tensor:
+def _as_array(embeddings: Any) -> Tensor | NDArray[Any]:
     if isinstance(embeddings, Tensor):
         z = embeddings.detach().cpu()
-        return z if z.is_floating_point() or z.is_complex() else z.double()
+        return checks.embeddings(z if z.is_floating_point() or z.is_complex() else z.double())
     array = np.asarray(embeddings)
     if array.dtype.kind not in "biuf":
         raise TypeError(f"embeddings must hold real numbers, but got {array.dtype} values.")
-    return torch.from_numpy(np.require(array, np.float64, ["C", "W"]))
+    checks.embeddings(torch.zeros(()).expand(array.shape))
+    return array
 
 
 def _number(labels: Any) -> tuple[Integers, list[Label]]:
@@ -60,6 +119,8 @@ def _number(labels: Any) -> tuple[Integers, list[Label]]:
                 f"{list(shape)}. For one-hot labels, pass labels.argmax(1)."
             )
         labels = labels.flatten().tolist() if isinstance(labels, Tensor) else np.ravel(labels)
+    if isinstance(labels, np.ndarray) and labels.dtype.kind in "biuU":
+        labels = labels.tolist()
     values = [plain(label, index) for index, label in enumerate(labels)]
     distinct = sorted(set(values) - {IGNORED_LABEL}, key=_natural)
     codes = {label: code for code, label in enumerate(distinct)}

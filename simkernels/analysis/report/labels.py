@@ -12,6 +12,8 @@ Label: TypeAlias = str | int | float | bool
 
 def plain(label: Any, index: int = 0) -> Label:
     """`index` is the label's row, for the message if it is missing or is not one value."""
+    if type(label) is int or type(label) is str:  # the usual case, for each of many rows
+        return label
     if isinstance(label, list) and len(label) == 1:
         (label,) = label
     if isinstance(label, Tensor) or (

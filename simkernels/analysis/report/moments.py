@@ -3,58 +3,121 @@
 A class of one row gives NaN throughout.
 """
 
-from dataclasses import dataclass
-
+import numpy as np
 import torch
 from torch import Tensor
 
+from simkernels.analysis.report.inputs import LabelledRows, in_pieces
 from simkernels.backends.closed_forms import sum_by_class
-from simkernels.batch import Batch, Groups
-from simkernels.ops import pairwise_distances
+from simkernels.batch import Integers
+from simkernels.ops import pairwise_distances, pairwise_similarity
+from simkernels.similarity import Dot
 
-_CHUNK_ROWS = 2048
 _MIN_POOLED_ROWS = 30
 
 
-@dataclass(frozen=True)
 class Moments:
-    groups: Groups
-    counts: Tensor  # [K]
-    classes: Tensor  # [n]
-    means: Tensor  # [K, d]
-    residuals: Tensor  # [n, d], scaled by sqrt(n / (n - 1)) to have the class's true covariance
+    """Two passes over the rows: for the means, and for all that is measured from them."""
 
-    @classmethod
-    def of(cls, batch: Batch) -> "Moments":
-        groups = batch.groups
-        counts = torch.from_numpy(groups.counts).double()
-        classes = torch.from_numpy(groups.classes())
-        # From each class's first row, so that equal rows leave residuals of exactly zero.
-        origins = batch.rows[groups.offsets[:-1]]
-        residuals = batch.rows - origins[classes]
-        shifts = sum_by_class(residuals, groups) / counts[:, None]
-        residuals -= shifts[classes]
-        residuals *= (counts / (counts - 1).clamp(min=1)).sqrt()[classes, None]
-        return cls(groups, counts, classes, origins + shifts, residuals)
+    def __init__(self, rows: LabelledRows) -> None:
+        self.rows = rows
+        self.counts = torch.from_numpy(rows.groups.counts).double()  # [K]
+        self.means = _means(rows, self.counts)  # [K, d]
+        self.centre = self.means.median(dim=0).values  # [d]
+        # Each class counts alike once it has rows enough, so that no large one sets the metric.
+        self.shares = (self.counts - 1).clamp(max=max(rows.width, _MIN_POOLED_ROWS))  # [K]
+        self.scatter = self.means.new_zeros(rows.width, rows.width)  # pooled by those shares
+        self.squared_radii = self.means.new_empty(len(rows))  # of the residuals
+        self._gram_squares = torch.zeros_like(self.counts)
+        self._fourth_powers = self.means.new_zeros(rows.width)
+        self._add_up()
+
+    def residuals(self, places: Integers) -> Tensor:
+        """Scaled by sqrt(n / (n - 1)), to have the class's true covariance."""
+        classes = self.rows.classes[places]
+        scales = (self.counts / (self.counts - 1).clamp(min=1)).sqrt()
+        return self.rows.take(places).sub_(self.means[classes]).mul_(scales[classes, None])
 
     def class_means(self, values: Tensor) -> Tensor:
         """[K]: the mean of a value [n] of the residuals."""
-        means = sum_by_class(values[:, None], self.groups)[:, 0] / self.counts
+        means = sum_by_class(values[:, None], self.rows.groups)[:, 0] / self.counts
         return means.masked_fill(self.counts < 2, torch.nan)
 
     def variances(self) -> Tensor:
         """[K]: the trace of each class's covariance."""
-        return self.class_means(self.residuals.norm(dim=1).square())
+        return self.class_means(self.squared_radii)
 
     def dimensions(self) -> Tensor:
         """[K]: tr(C)^2 / tr(C^2), from estimates of both that are unbiased for Gaussian rows."""
-        blocks = self.residuals.split(self.groups.counts.tolist())
-        grams = (b @ b.T if len(b) < b.shape[1] else b.T @ b for b in blocks)
-        squared, of_square = torch.tensor([(g.trace() ** 2, g.square().sum()) for g in grams]).T
+        squared, of_square = (self.variances() * self.counts).square(), self._gram_squares
         free = self.counts - 1
         divisor = (free * of_square - squared).clamp(min=0)
         ratio: Tensor = ((free + 1) * squared - 2 * of_square) / divisor
-        return ratio.clamp(1, self.residuals.shape[1]).nan_to_num(0.0)
+        return ratio.clamp(1, self.rows.width).nan_to_num(0.0)
+
+    def ridge(self, strength: float, capped: bool = False) -> Tensor:
+        """[d], to add to the scatter's diagonal. It follows each column's own scale.
+
+        It is larger for a heavy-tailed column, such as a rarely lit pixel, whose few rows would
+        rule. Wrong labels also make heavy tails, in just the columns that tell classes apart. So
+        a `capped` ridge is nowhere over the median column's.
+        """
+        kurtosis = self.shares.sum() * self._fourth_powers / self.scatter.diagonal().square()
+        scales = self.scatter.diagonal() * (kurtosis / 3).nan_to_num(1.0, 1.0).clamp(min=1)
+        scales += 1e-6 * (self.means - self.means.mean(dim=0)).square().sum(dim=0)
+        if capped:
+            scales.clamp_(max=scales[scales > 0].median())
+        return torch.where(scales > 0, scales * strength, 1.0)
+
+    def factor(self, ridge: Tensor) -> Tensor:
+        """The upper Cholesky factor of the scatter with this ridge."""
+        upper: Tensor = torch.linalg.cholesky(torch.diag(ridge).add_(self.scatter), upper=True)
+        return upper
+
+    def _add_up(self) -> None:
+        """A class's Gram matrix is taken on its smaller side. A d x d one serves the pool too."""
+        groups, weights = self.rows.groups, self.shares / self.counts
+        is_tall = groups.counts >= self.rows.width
+        for own in np.flatnonzero(is_tall):
+            gram = torch.zeros_like(self.scatter)
+            for places in in_pieces(groups.members(np.array([own]))):
+                residuals = self._noted_residuals(places)
+                gram.addmm_(residuals.T, residuals)
+            self._gram_squares[own] = gram.norm().square()
+            self.scatter.addcmul_(gram, weights[int(own)])
+        short = np.flatnonzero(~is_tall)
+        # Several at once, since each update of the scatter takes d^2 however few rows it has.
+        batches = groups.counts[short].cumsum() // self.rows.width
+        for batch in np.unique(batches):
+            classes = short[batches == batch]
+            places = groups.members(classes)
+            residuals = self._noted_residuals(places)
+            blocks = residuals.split(groups.counts[classes].tolist())
+            self._gram_squares[classes] = torch.stack([(b @ b.T).square().sum() for b in blocks])
+            self.scatter.addmm_(residuals.T, residuals * weights[self.rows.classes[places], None])
+
+    def _noted_residuals(self, places: Integers) -> Tensor:
+        residuals = self.residuals(places)
+        squares = residuals.square()
+        self.squared_radii[places] = squares.sum(dim=1)
+        weights = (self.shares / self.counts)[self.rows.classes[places]]
+        self._fourth_powers += weights @ squares.square_()
+        return residuals
+
+
+def _means(rows: LabelledRows, counts: Tensor) -> Tensor:
+    # From each class's first row, so that equal rows leave residuals of exactly zero.
+    origins = rows.take(rows.groups.offsets[:-1])
+    sums = torch.zeros_like(origins)
+    for places in rows.pieces():
+        classes = rows.classes[places]
+        sums.index_add_(0, classes, rows.take(places).sub_(origins[classes]))
+    return origins + sums / counts[:, None]
+
+
+def whiten(rows: Tensor, upper: Tensor) -> Tensor:
+    whitened: Tensor = torch.linalg.solve_triangular(upper, rows, upper=True, left=False)
+    return whitened
 
 
 def separations(means: Tensor, variances: Tensor, counts: Tensor) -> Tensor:
@@ -69,42 +132,24 @@ def mahalanobis_separations(moments: Moments) -> Tensor:
     A small class cannot give a d x d covariance. So the covariance pooled over all classes picks
     the direction that separates a pair, and each class gives only its variance along that.
     """
-    means, residuals, inflation = _whiten(moments)
-    variances = moments.class_means(residuals.norm(dim=1).square() * inflation)
+    rows, free = moments.rows, moments.counts - 1
+    # The ridge fades as the rows outnumber the columns.
+    upper = moments.factor(moments.ridge(rows.width / float(free.sum())))
+    means = whiten(moments.means - moments.means.mean(dim=0), upper).contiguous()
+    weights = moments.shares / free.clamp(min=1)
+    squared_radii = torch.empty_like(moments.squared_radii)
     # [a, b]: a's variance along means[b] - means[a]
     along = means.new_zeros(len(means), len(means))
-    chunks = (part.split(_CHUNK_ROWS) for part in (residuals, inflation, moments.classes))
-    for rows, factors, classes in zip(*chunks, strict=True):
-        shadows = (rows * factors[:, None]) @ means.T
+    for places in rows.pieces():
+        residuals, classes = whiten(moments.residuals(places), upper), rows.classes[places]
+        squares = residuals.square().sum(dim=1)
+        # Whitening fits the rows that it was made from too well. By Sherman and Morrison, this
+        # factor gives what a row would show had it been left out.
+        inflation = 1 / (1 - squares * weights[classes])
+        squared_radii[places] = squares * inflation
+        shadows = pairwise_similarity(residuals, means, similarity=Dot()).mul_(inflation[:, None])
         along.index_add_(0, classes, (shadows - shadows.gather(1, classes[:, None])).square_())
     along /= moments.counts[:, None]
-    gaps = separations(means, variances, moments.counts)
+    gaps = separations(means, moments.class_means(squared_radii), moments.counts)
     variance = (along + along.T) / 2 / pairwise_distances(means, squared=True)
     return torch.where(gaps == 0, 0.0, gaps / variance)
-
-
-def _whiten(moments: Moments) -> tuple[Tensor, Tensor, Tensor]:
-    """Means [K, d] and residuals [n, d] under the pooled covariance, and 1 / (1 - leverage) [n].
-
-    Whitening fits the rows that it was made from too well. By Sherman and Morrison, the last
-    factor gives what a row would show had it been left out.
-    """
-    width, free = moments.means.shape[1], moments.counts - 1
-    # Each class counts alike once it has rows enough, so that a large one does not set the metric.
-    shares = free.clamp(max=max(width, _MIN_POOLED_ROWS))
-    weights = (shares / moments.counts)[moments.classes]  # [n]
-    scatter = moments.residuals.T @ (moments.residuals * weights[:, None])
-    means = moments.means - moments.means.mean(dim=0)
-    # The ridge follows each column's own scale, and fades as the rows outnumber the columns. It is
-    # larger for a heavy-tailed column, such as a rarely lit pixel, whose few rows would rule.
-    kurtosis = weights.sum() * (weights @ moments.residuals.pow(4)) / scatter.diagonal().square()
-    scales = scatter.diagonal() * (kurtosis / 3).nan_to_num(1.0, 1.0).clamp(min=1)
-    scales += 1e-6 * means.square().sum(dim=0)
-    scatter.diagonal().add_(torch.where(scales > 0, scales * width / free.sum(), 1.0))
-    upper = torch.linalg.cholesky(scatter, upper=True)
-    means, residuals = (
-        torch.linalg.solve_triangular(upper, rows, upper=True, left=False)
-        for rows in (means, moments.residuals)
-    )
-    leverage = residuals.norm(dim=1).square() * (shares / free.clamp(min=1))[moments.classes]
-    return means.contiguous(), residuals, 1 / (1 - leverage)

@@ -18,6 +18,7 @@ from simkernels.cli.output import (
     plain_console,
     say,
 )
+from simkernels.cli.spreadsheet import writing_csv
 
 
 def run(
@@ -34,46 +35,60 @@ def run(
     json: Annotated[
         Path | None, Option(help="Save every figure here; - prints them in place of the tables.")
     ] = None,
+    rows: Annotated[
+        Path | None, Option(help="Save all suspects, duplicates and outliers as CSV; - prints it.")
+    ] = None,
     output: Annotated[
         Path | None, Option(help="Where to save the picture.", show_default="NAME.report.png")
     ] = None,
     picture: Annotated[bool, Option(help="Whether to save the picture.")] = True,
 ) -> None:
-    """Find the loose, collapsed, rare and crowded classes, and the pairs that overlap."""
+    """Find the classes that are confused, and the mislabelled, repeated and outlying rows."""
     from simkernels import checks
     from simkernels.analysis import geometry_report
     from simkernels.cli.report import drawing, tables
+    from simkernels.cli.report.named_rows import NamedRows
     from simkernels.files.atomic import replacing
     from simkernels.files.embeddings import read_embeddings
     from simkernels.files.samples import Choices
     from simkernels.files.source import naming
 
-    json_to_terminal = json == STDOUT
+    if json == rows == STDOUT:
+        raise ValueError("--json and --rows cannot both be printed. Give one of them a name.")
+    if rows and rows.suffix.lower() not in ("", ".csv", ".txt"):
+        raise ValueError(f"{rows}: --rows writes CSV, so end its name in .csv.")
+    json_to_terminal, rows_to_terminal = json == STDOUT, rows == STDOUT
     json = None if json_to_terminal else json
     output = (output or Path(f"{file.stem}.report.png")) if picture else None
-    check_outputs([file, labels], [json, output])
+    check_outputs([file, labels], [json, output, None if rows_to_terminal else rows])
     suffix = picture_format(output) if output else ""
     tau = None if tau is None else checks.positive("--tau", tau)
     choices = Choices(id_column, label_column, ignore_column or (), feature_column or ())
-    # Opened first, so that a bad path fails before the work, and neither is replaced alone.
+    # Opened first, so that a bad path fails before the work, and none is replaced alone.
     with ExitStack() as stack:
         json_draft = json and stack.enter_context(replacing(json))
         picture_draft = output and stack.enter_context(replacing(output))
+        write_row = rows and stack.enter_context(writing_csv(rows))
         with naming_options():
             data = read_embeddings(file, labels, variable, choices)
         assert data.labels is not None
         with naming(file):
             report = geometry_report(data.embeddings, data.labels, tau=tau, normalize=normalize)
-        notes = [data.origin]
+        named = NamedRows(report, data)
+        notes = [data.origin, *named.notes]
         if json_draft:
             json_draft.write_text(report.to_json() + "\n", encoding="utf-8")
             notes.append(f"Saved every figure to {json}")
         if picture_draft:
             caveats = drawing.save(report, picture_draft, suffix)
             notes += [f"Saved the picture to {output}", *caveats]
+        if write_row:
+            for line in named.lines():
+                write_row(line)
+            notes += [f"Saved the suspects, duplicates and outliers to {rows}"] * (rows != STDOUT)
     if json_to_terminal:
         typer.echo(report.to_json())
-    else:
-        tables.show(report, top, plain_console())
+    elif not rows_to_terminal:
+        tables.show(report, named, top, plain_console())
     for note in notes:
-        say(note, stderr=json_to_terminal)
+        say(note, stderr=json_to_terminal or rows_to_terminal)

@@ -2,27 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Sized
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from simkernels.analysis.report import COLLAPSED, CROWDED, ENGULFED, LOOSE, RARE
-from simkernels.analysis.report.neighbours import SHOWN
-from simkernels.analysis.report.result import FEW_ROWS, OVERLAPS, GeometryReport
+from simkernels.analysis.report import COLLAPSED, ENGULFED, LOOSE, RARE
+from simkernels.analysis.report.result import FEW_ROWS, OVERLAPS, GeometryReport, crowding_limit
 from simkernels.cli.output import printable
+from simkernels.cli.report.named_rows import NamedRows
 
+_LISTED_ROWS, _LISTED_GROUPS, _ROWS_OF_A_GROUP = 10, 4, 3
+_TEXT_COLUMNS, _LONGEST_TEXT = 3, 60
 _KEY = f"""\
 spread    radius over the typical class's; collapsed under {COLLAPSED}, loose over {LOOSE}
 dims      how many directions it varies in
-crowding  share of its rows that lie nearer to another class, when each class
-          shows {SHOWN} rows; crowded over {CROWDED:.0%}, or if all its overlaps
+crowding  share of its rows that a classifier gives to other classes, of which
+          the neighbour takes most; crowded over {{limit:.0%}}, or if all its overlaps
           with the neighbour pass {ENGULFED}
 rare      under {RARE:.0%} of the mean number of rows
+confused  the rows of each class that go to the other
 overlap   from 0, far apart, to 1, not told apart
-~ and -   under {FEW_ROWS} rows: the figure is rough (~), or cannot be had (-)"""
+~ and -   under {FEW_ROWS} rows: the figure is rough (~), or cannot be had (-)
+row       counts from 0; --rows FILE saves all suspects, duplicates and outliers"""
 
 
 def headline(report: GeometryReport) -> str:
@@ -32,7 +36,7 @@ def headline(report: GeometryReport) -> str:
     )
 
 
-def show(report: GeometryReport, top: int, console: Console) -> None:
+def show(report: GeometryReport, named: NamedRows, top: int, console: Console) -> None:
     size = len(report.classes)
     console.print(headline(report), style="bold")
     if report.ignored_rows:
@@ -42,6 +46,12 @@ def show(report: GeometryReport, top: int, console: Console) -> None:
         labels = [printable(c.label, console.encoding) for c in ranked if finding in c.findings]
         worst = ": " * bool(labels) + ", ".join(labels[:4]) + ", ..." * (len(labels) > 4)
         console.print(f"{len(labels):,} {finding}{worst}")
+    differing = sum(map(named.labels_differ, named.duplicates))
+    console.print(f"{len(named.suspects):,} suspect labels")
+    console.print(
+        f"{len(named.duplicates):,} groups of duplicates, {differing:,} with mixed labels"
+    )
+    console.print(f"{len(named.outliers):,} outliers")
     console.print()
 
     classes = [
@@ -57,20 +67,67 @@ def show(report: GeometryReport, top: int, console: Console) -> None:
         for c in ranked[:top]
     ]
     titles = ["class", "rows", "spread", "dims", "crowding", "neighbour", "findings"]
-    _table(console, "Classes that most need a look", size, titles, range(1, 5), classes)
+    _table(
+        console,
+        f"Classes that most need a look{_part(classes, size)}",
+        titles,
+        range(1, 5),
+        classes,
+    )
 
     pairs = [
         (
             pair.first,
             pair.second,
-            "{:,} + {:,}".format(*pair.counts),
+            "{:,} + {:,}".format(*pair.confused),
             *(_figure(getattr(pair, name), "{:.2f}", pair.few_rows) for name in OVERLAPS),
         )
-        for pair in report.ranked_pairs(top)
+        for pair in report.ranked_pairs(top, by="confusion")
     ]
-    titles = ["class", "and class", "rows", *(name.replace("_", " ") for name in OVERLAPS)]
-    _table(console, "Pairs that overlap most", size * (size - 1) // 2, titles, range(2, 6), pairs)
-    console.print(_KEY, "", sep="\n", style="dim", soft_wrap=True)
+    titles = ["class", "and class", "confused", *(name.replace("_", " ") for name in OVERLAPS)]
+    heading = f"Pairs most confused{_part(pairs, size * (size - 1) // 2)}"
+    _table(console, heading, titles, range(2, 6), pairs)
+    _show_rows(named, top, console)
+    key = _KEY.format(limit=crowding_limit(report.confusion))
+    console.print(key, "", sep="\n", style="dim", soft_wrap=True)
+
+
+def _show_rows(named: NamedRows, top: int, console: Console) -> None:
+    count, shown = min(top, _LISTED_ROWS), len(named.id_titles) + _TEXT_COLUMNS
+    names = [*named.id_titles, *named.texts][:shown]
+
+    def about(row: int) -> list[str]:
+        return [shortened(cell, _LONGEST_TEXT) for cell in named.about(row)[:shown]]
+
+    lines: list[tuple[object, ...]]
+    if suspects := named.suspects[:count]:
+        lines = [(s.row, f"{s.score:.2f}", s.label, s.suggested, *about(s.row)) for s in suspects]
+        heading = f"Rows most likely mislabelled{_part(suspects, len(named.suspects))}"
+        _table(console, heading, ["row", "score", "label", "suggested", *names], range(2), lines)
+    if groups := named.duplicates[: min(top, _LISTED_GROUPS)]:
+        lines = []
+        for group in groups:
+            title = f"{len(group):,} rows" + ", labels differ" * named.labels_differ(group)
+            for place, row in enumerate(named.examples(group, _ROWS_OF_A_GROUP)):
+                lines.append(("" if place else title, row, named.label(row), *about(row)))
+        heading = (
+            f"Groups of rows that are equal or nearly so{_part(groups, len(named.duplicates))}"
+        )
+        _table(console, heading, ["group", "row", "label", *names], range(1, 2), lines)
+    if outliers := named.outliers[:count]:
+        lines = [(o.row, f"{o.score:.2f}x", o.label, *about(o.row)) for o in outliers]
+        heading = f"Rows far from every other{_part(outliers, len(named.outliers))}"
+        _table(console, heading, ["row", "distance", "label", *names], range(2), lines)
+
+
+def shortened(text: object, longest: int) -> str:
+    """Without its middle if it is long, since names often differ only at one end."""
+    text, half = printable(text), longest // 2
+    return text if len(text) <= longest else f"{text[:half]}…{text[1 - half :]}"
+
+
+def _part(listed: Sized, total: int) -> str:
+    return f" ({len(listed)} of {total:,})"
 
 
 def _figure(value: float | None, form: str, rough: bool) -> str:
@@ -80,7 +137,6 @@ def _figure(value: float | None, form: str, rough: bool) -> str:
 def _table(
     console: Console,
     heading: str,
-    total: int,
     titles: Sequence[str],
     numeric: range,
     rows: Sequence[Iterable[object]],
@@ -89,9 +145,12 @@ def _table(
     for place, title in enumerate(titles):
         is_number = place in numeric
         table.add_column(
-            title, justify="right" if is_number else "left", no_wrap=is_number, overflow="fold"
+            Text(printable(title, console.encoding)),
+            justify="right" if is_number else "left",
+            no_wrap=is_number,
+            overflow="fold",
         )
     for row in rows:
         table.add_row(*(Text(printable(cell, console.encoding)) for cell in row))
-    console.print(f"{heading} ({len(rows)} of {total:,})", style="bold")
+    console.print(heading, style="bold")
     console.print(table, "")
