@@ -18,6 +18,7 @@ import torch
 import simkernels as sk
 from simkernels.ciml import CIMLClassifier, evaluation, load_views
 from simkernels.ciml.baselines import SVM, baselines
+from simkernels.files.arrays import blanked
 
 PAPER = ["LandUse_21", "Scene_15", "MSRC_v1"]
 OTHERS = ["UCI_Digits", "my_UCI", "100Leaves", "BBCSport", "Data_3Sources"]
@@ -39,11 +40,11 @@ TABLES: dict[str, tuple[list[str], dict[str, Any], float]] = {
 def remove_views(views: list[np.ndarray], share: float, seed: int) -> list[np.ndarray]:
     """Blanks `share` of all (sample, view) pairs, and leaves each sample at least one view."""
     rng = np.random.default_rng(seed)
-    size = len(views[0])
+    size = views[0].shape[0]
     draws = rng.random((len(views), size))
     draws[rng.integers(len(views), size=size), np.arange(size)] = np.inf
     gone = draws < np.sort(draws, axis=None)[round(share * draws.size)]
-    return [np.where(rows[:, None], np.nan, view) for view, rows in zip(views, gone, strict=True)]
+    return [blanked(view, rows) for view, rows in zip(views, gone, strict=True)]
 
 
 def trials(

@@ -236,6 +236,9 @@ FORMATS = {
     "index.parquet": LISTS.set_index("id").to_parquet,
     "fixed.parquet": save_fixed_lists,
     "wide.PARQUET": WIDE.to_parquet,
+    "mixed.parquet": LISTS.assign(words=[["a", "b"]] * 12, image=[{"bytes": b"1"}] * 12).to_parquet,
+    "reversed.csv": WIDE.iloc[:, ::-1].to_csv,
+    "nested.parquet": ROWS.assign(id=np.char.encode(IDS), z=Z[:, None].tolist()).to_parquet,
     "a.feather": lambda path: LISTS.to_feather(path, chunksize=5),
     "a.arrow": lambda path: save_stream(path, pa.Table.from_pandas(LISTS)),
     "dataset": save_dataset,
@@ -245,6 +248,9 @@ FORMATS = {
     "wide.csv": WIDE.to_csv,
     "a.xlsx": lambda path: WIDE.to_excel(path, startrow=2, startcol=1),
     "a.pt": lambda path: torch.save(TENSORS | {"id": IDS}, path),
+    "rows.pt": lambda path: torch.save(
+        {k: list(v) for k, v in TENSORS.items()} | {"id": IDS}, path
+    ),
     "a.safetensors": lambda path: safetensors.torch.save_file(TENSORS, path),
     "padded.npz": lambda path: np.savez(path, z=Z[:, :, None], y=Y[:, None], id=IDS),
     "sparse.mat": lambda path: savemat(path, {"z": sparse.csc_matrix(Z), "y": Y, "id": IDS}),
@@ -259,7 +265,7 @@ def test_each_format_gives_the_embeddings_labels_and_ids_that_went_in(tmp_path, 
     np.testing.assert_allclose(data.embeddings, Z, rtol=1e-7)
     assert data.labels.tolist() == Y.tolist()
     assert name == "a.safetensors" or data.ids.tolist() == IDS
-    if path.is_file() and name not in ("a.csv", "wide.csv"):
+    if path.is_file() and path.suffix != ".csv":
         path.write_bytes(path.read_bytes()[:-41])
         with pytest.raises(ValueError, match=f"{name}: .*(cut short|line 12)"):
             embeddings(path)
@@ -312,6 +318,7 @@ def test_several_embeddings_are_listed_and_one_is_then_taken_by_name(tmp_path):
 
 def test_a_sheet_or_a_split_is_named_as_a_part_of_the_path(tmp_path):
     with pd.ExcelWriter(tmp_path / "a.xlsx") as book:
+        pd.DataFrame({"Read me": ["Made in May"]}).to_excel(book, sheet_name="notes", index=False)
         LISTS[:6].to_excel(book, sheet_name="test")
         LISTS.to_excel(book, sheet_name="train")
     classes = {"_type": "ClassLabel", "names": ["Mild", "None", "Severe"]}
@@ -390,6 +397,16 @@ def test_a_file_of_labels_as_people_write_it(tmp_path, text, column, labels):
     (tmp_path / "y.txt").write_text(text)
     data = embeddings(tmp_path / "z.npy", tmp_path / "y.txt", label_column=column)
     assert data.labels.tolist() == list(labels)
+
+
+def test_labels_whose_names_are_shuffled_row_numbers_are_not_matched_by_position(tmp_path):
+    np.save(tmp_path / "z.npy", Z)
+    names = [f"img{row}.jpg" for row in range(12)]
+    pd.DataFrame({"file": names, "label": Y})[::-1].to_csv(tmp_path / "y.csv", index=False)
+    with pytest.raises(ValueError, match="shuffled row numbers"):
+        embeddings(tmp_path / "z.npy", tmp_path / "y.csv")
+    data = embeddings(tmp_path / "z.npy", tmp_path / "y.csv", id_column="file")
+    assert (data.labels.tolist(), data.ids.tolist()) == (Y.tolist(), names)
 
 
 def test_a_row_of_nan_is_not_passed_over(read):

@@ -417,6 +417,13 @@ def test_the_parts_of_a_data_set_are_not_read_as_views_in_columns(load):
     assert data.labels.tolist() == Y.tolist()
 
 
+def test_each_part_may_name_its_samples_anew(tmp_path):
+    part = {"a": A, "b": B, "y": Y, "id": np.arange(12), "site": ["u", "v"] * 6}
+    parts = {f"{name}_{side}": v for name, v in part.items() for side in ("train", "test")}
+    np.savez(tmp_path / "a.npz", **parts)
+    assert load_views(tmp_path / "a.npz").ids.tolist() == [*map(str, range(12))] * 2
+
+
 def test_images_are_flattened(tmp_path, load):
     images = B.reshape(12, 4, 5, 1)
     np.savez(tmp_path / "a.npz", a=images, b=A[:, :, None])

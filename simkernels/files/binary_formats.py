@@ -58,7 +58,10 @@ def read_arrow(path: Path) -> Table:
 def _batches(path: Path) -> Iterator[pa.RecordBatch]:
     if path.is_dir():
         if not (path / "state.json").exists():
-            inside = listed(repr(str(part)) for part in sorted(path.iterdir())) or "nothing"
+            inside = (
+                listed(repr(str(part)) for part in sorted(path.iterdir()) if part.suffix != ".json")
+                or "nothing"
+            )
             raise Refusal(f"this folder is not one saved dataset. Name one of its parts: {inside}.")
         for shard in json.loads((path / "state.json").read_bytes())["_data_files"]:
             yield from _batches(path / Path(shard["filename"]).name)
@@ -127,9 +130,9 @@ def leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
     if isinstance(value, dict):
         for field, part in value.items():
             yield from leaves(f"{name}.{field}" if name else str(field), part)
-    elif isinstance(value, list | tuple) and any(
-        isinstance(p, dict) or getattr(p, "ndim", 0) for p in value
-    ):
+    elif isinstance(value, list) and len(value) > 2 and all(_is_row(p, value[0]) for p in value):
+        yield from leaves(name, torch.stack(value))
+    elif isinstance(value, list | tuple) and not all(map(np.isscalar, value)):
         for number, part in enumerate(value, 1):
             yield from leaves(f"{name}{{{number}}}", part)
     elif isinstance(value, torch.Tensor):
@@ -139,9 +142,15 @@ def leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
             name, (value.float() if is_foreign else value).to_dense().numpy(force=True)
         )
     elif sparse.issparse(value):
-        check_size(8 * max(value.shape))
+        check_size(256 * max(value.shape))  # An empty row or column costs memory too.
+        if value.format in ("csr", "csc"):
+            value.check_format()
         yield name, dense(value) if is_vector(value) else sparse.csr_array(value)
     else:
         array = np.asarray(value)
         is_padded = array.ndim > 2 and math.prod(array.shape[1:]) in array.shape[1:]  # [N, d, 1]
         yield name, array.reshape(len(array), -1) if is_padded else array
+
+
+def _is_row(part: Any, first: Any) -> bool:
+    return isinstance(part, torch.Tensor) and part.ndim < 2 and part.shape == np.shape(first)

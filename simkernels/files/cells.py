@@ -22,13 +22,18 @@ _BRACKETS = str.maketrans("[](){},", 7 * " ")
 def entries(cell: Any) -> Any:
     """Of a list, or of the text of one."""
     if not isinstance(cell, str):
-        return np.ravel(cell)
+        return np.ravel(cell.tolist() if isinstance(cell, np.ndarray) else cell)  # or of [[...]]
     return (_CALLS.sub("", cell) if "(" in cell else cell).translate(_BRACKETS).split()
 
 
 def holds_vector(cell: Any) -> bool:
     if not isinstance(cell, str):
-        return np.ndim(cell) > 0 and is_numeric(np.asarray(cell))
+        try:
+            return isinstance(cell, list | np.ndarray) and is_numeric(
+                np.array(entries(cell), float)
+            )
+        except (ValueError, TypeError):
+            return False
     # Without brackets, 1,234.5 is one number.
     parts = entries(cell) if cell.rstrip().endswith(("]", ")", "}")) or cell.count(".") > 1 else ()
     return len(parts) > 1 and all(is_number(part) or part in ("nan", "...") for part in parts)

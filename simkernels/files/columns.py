@@ -5,6 +5,7 @@ from pathlib import Path
 from unicodedata import normalize
 
 import numpy as np
+import pandas as pd
 
 from simkernels.files import names
 from simkernels.files.arrays import is_whole
@@ -57,13 +58,13 @@ def possible_ids(table: Table, choices: Choices) -> dict[int, set[str]]:
     return {column: set(table.text(column)) for column in found}
 
 
-def number_keys(table: Table, choices: Choices) -> set[tuple[str, frozenset[int]]]:
-    """The name and the cells of each column that has another whole number in each row."""
+def number_keys(table: Table, choices: Choices) -> dict[frozenset[int], pd.Series]:
+    """Each column that has another whole number in each row, under the set of them."""
     found = table.of_kind(free_columns(table, choices), "whole") if len(table.frame) > 2 else []
     found = [
         c for c in found if table.is_key(c) and not table.is_named(c, f"{names.UNNAMED}|[0-9]+")
     ]
-    return {(names.key(table.titles[c]), frozenset(table.frame[c])) for c in found}
+    return {frozenset(table.frame[c]): table.frame[c].rename(table.titles[c]) for c in found}
 
 
 def is_called(title: str, name: str) -> bool:
@@ -87,7 +88,7 @@ def table_samples(
     else:
         groups = [] if purpose == "labels" else _embeddings(table, rest, choices.views)
     if purpose == "embeddings" and groups and kinds[groups[0][0]] != "vectors":
-        groups = [sorted({*groups[0], *vouched})]
+        groups[0] += sorted({*vouched} - {*groups[0]})
     file = Samples(path, table.frame.index.to_numpy(), table.span, [])
     for group in groups:
         own = [titles[column] for column in group]
@@ -134,9 +135,10 @@ def _label_columns(
 def _all_groups(table: Table, rest: list[int]) -> list[list[int]]:
     """Each column of vectors is a view, and so are the other columns together."""
     numbers = table.of_kind(rest, "whole", "fractions")
-    words = [c for c in table.of_kind(rest, "text", "empty") if not table.is_named(c, names.REMARK)]
+    words = table.of_kind(rest, "text", "objects", "empty")
+    words = [column for column in words if not table.is_named(column, names.REMARK)]
     # With no value at all, the view is missing for every sample.
-    if words and (numbers or table.of_kind(words, "text")):
+    if words and (numbers or table.of_kind(words, "text", "objects")):
         advice = "Name it with {id_column}, {label_column} or {ignore_columns}."
         raise Refusal(f"column {table.listed(words)} holds no numbers.", advice)
     return list(filter(None, [*([c] for c in table.of_kind(rest, "vectors")), numbers or words]))
@@ -145,11 +147,12 @@ def _all_groups(table: Table, rest: list[int]) -> list[list[int]]:
 def _embeddings(table: Table, rest: list[int], wanted: Sequence[str]) -> list[list[int]]:
     """The columns of vectors and the numbered runs that are wanted, or else the only one."""
     numbers, runs = table.of_kind(rest, "whole", "fractions"), dict[str, list[int]]()
-    for column in table.of_kind(rest, "whole", "fractions", "empty") if table.header else ():
-        runs.setdefault(names.stem(table.titles[column]), []).append(column)
+    for column in sorted(rest, key=lambda c: names.natural(table.titles[c])):
+        if (stem := names.stem(table.titles[column])) != table.titles[column] and table.header:
+            runs.setdefault(stem, []).append(column)
     shortest = 1 if wanted else max(3, min(_LONG_RUN, len(numbers) // 2 + 1))
     found = [[column] for column in table.of_kind(rest, "vectors")]
-    found += [run for run in runs.values() if len(run) >= shortest]
+    found += [r for r in runs.values() if len(table.of_kind(r, "whole", "fractions")) >= shortest]
     if ALL_NUMBERS in wanted or not found:
         return [numbers] if numbers else []
     if wanted:

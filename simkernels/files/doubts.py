@@ -1,6 +1,7 @@
 """The checks of a view's values: that they are all there, and that none is an id or a label."""
 
 import numpy as np
+from scipy.sparse import issparse
 
 from simkernels.files import names
 from simkernels.files.arrays import Array, Matrix, dense, is_whole, row_sums, stored
@@ -31,7 +32,7 @@ def check_features(view: View, labels: Array | None, choices: Choices) -> None:
     if view.values.ndim != 2 or (view.name in choices.feature_columns and not view.is_titled):
         return
     rows = np.flatnonzero(~np.isnan(row_sums(view.values)))
-    doubts = _codes(view, rows, labels is None) if len(rows) else {}
+    doubts = _codes(view, rows, labels is None) if len(rows) and not issparse(view.values) else {}
     doubts |= {} if labels is None else _copies_of_labels(view, rows, labels[rows])
     for place, doubt in sorted(doubts.items()):
         if names.key(view.titles[place]) not in vouched:
@@ -58,7 +59,7 @@ def _evidence(count: int, place: int, width: int) -> float:
 
 def _codes(view: View, rows: Array, lacks_labels: bool) -> dict[int, str]:
     """The columns of whole numbers that are no measurements."""
-    glance, width = dense(view.values[rows[_spread(len(rows))]]), len(view.titles)
+    glance, width = view.values[rows[_spread(len(rows))]], len(view.titles)
     wholes = np.flatnonzero([is_whole(column) for column in glance.T]).tolist()
     # Where all are whole, as quantised embeddings are, an id would stand at an edge.
     suspects = wholes if 2 * len(wholes) <= width else {0, width - 1}.intersection(wholes)
@@ -87,7 +88,7 @@ def _copies_of_labels(view: View, rows: Array, labels: Array) -> dict[int, str]:
     if not 1 < len(firsts) <= len(labels) / 2:
         return {}
     values, some = view.values, _spread(len(rows))
-    steady = (dense(values[rows[some]]) == dense(values[rows[firsts[codes[some]]]])).all(axis=0)
+    steady = (values[rows[some]] != values[rows[firsts[codes[some]]]]).sum(axis=0) == 0
     copies, marked = {}, {}
     for place in np.flatnonzero(steady & ((values[rows[firsts]] != 0).sum(axis=0) > 0)).tolist():
         column = _column(values, place, rows)

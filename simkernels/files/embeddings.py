@@ -59,8 +59,8 @@ def read_embeddings(
         origin = f"{source.path}, matched by {f'id ({data.id_title})' if by_id else 'position'}"
     check_features(view, data.labels, choices)
     taken = repr(view.name) if ":" in view.titles[0] else listed(view.titles, 4)
-    unused = f" Not used: {listed(file.unused)}." if file.unused else ""
-    origin = f"Embeddings: {taken}. Labels: {origin}.{unused}"
+    unused = listed(title for title in file.unused if not names.means(names.UNNAMED, title))
+    origin = f"Embeddings: {taken}. Labels: {origin}." + f" Not used: {unused}." * bool(unused)
     texts = {t: x for t, x in data.texts.items() if np.median(list(map(len, x[:1000]))) <= _SHORT}
     # An index from 0 adds nothing to the rows' own numbers.
     if data.ids is None or (has_row_numbers(data) and data.ids[0] == "0"):

@@ -4,6 +4,8 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import TypeAlias
 
+import pandas as pd
+
 from simkernels.files import binary_formats as binary
 from simkernels.files import text_formats as text
 from simkernels.files.arrays import Arrays, stored
@@ -24,19 +26,22 @@ def read_files(paths: Iterable[Path], expected: Collection[str] = ()) -> dict[Pa
     """The `expected` columns, and the lengths of the earlier files, help to tell a header."""
     contents, sizes = {}, set[int]()
     for path in paths:
-        file = path.parent if path.parent.is_file() else path  # as in book.xlsx/Sheet1
+        is_sheet = path.parent.suffix.lower() == ".xlsx" and path.parent.is_file()
+        file, sheet = (path.parent, path.name) if is_sheet else (path, "")
         if not file.is_dir():
             check_file(file)
         with naming(file):
             try:
-                contents[path] = content = _read(file, path.name * (file != path), expected, sizes)
+                contents[path] = content = _read(file, sheet, expected, sizes)
             except (Refusal, PermissionError, MemoryError):
                 raise
             except UnicodeDecodeError as error:
                 raise Refusal('it is not UTF-8 text. Save it as "CSV UTF-8".') from error
-            except Exception as error:  # A damaged file can raise nearly anything in a library.
+            except pd.errors.ParserError as error:
                 cause = str(error).rpartition("error: ")[2].strip()
-                raise Refusal(f"it is cut short, damaged or irregular ({cause}).") from error
+                raise Refusal(f"it is cut short, or its rows differ in length ({cause}).") from None
+            except Exception as error:  # A damaged file can raise nearly anything in a library.
+                raise Refusal(f"it is cut short, damaged or misnamed ({error}).") from error
             arrays = [content.frame] if isinstance(content, Table) else content.values()
             if isinstance(content, Table) and content.frame.empty:
                 raise Refusal("the file has no rows of data.")

@@ -70,15 +70,17 @@ def _id_keys(files: Sequence[Samples], choices: Choices) -> list[Array]:
     )
     named = [f for f in files if f.ids is not None and (by_index or not has_row_numbers(f))]
     bare = [file for file in files if file not in named]
+    if not named or len(files) == 1:
+        return []
     if not bare:
         return _meeting(files, list(map(check_ids, files)))
-    if not named:
-        return []
     if len(files) > 2 or all(file.views for file in files):
         cause = f"{bare[0].path}: it has no id column, though {named[0].path} has."
         raise Refusal(cause, "Add one, or name it with {id_column}. " + _BY_POSITION)
-    ids = np.asarray(named[0].ids).tolist()
-    numbers = [int(id_) for id_ in ids if id_.isdecimal() and len(id_) < 16]
+    # The ids may be the other file's row numbers. Beside labels, so may the 7 of img7.jpg.
+    pattern = r"(\d{1,15})" if named[0].views else r"\D*(\d{1,15})\D*"
+    matches = (re.fullmatch(pattern, id_) for id_ in np.asarray(named[0].ids).tolist())
+    numbers = [int(match[1]) if match else -1 for match in matches]
     first = min(numbers, default=-1)
     in_order = list(range(first, first + len(bare[0].rows)))
     if first not in (0, 1) or numbers == in_order or sorted(numbers) != in_order:

@@ -13,7 +13,7 @@ from simkernels.files.source import Refusal, listed
 
 _PRESENCE = r"(.* )?(masks?|ind|indicators?|presen(t|ce)|observed|available)( .*)?"
 _ABSENCE = r".*(miss|absen).*"
-_NAME_THEM = "Name the variables with {views} and {mask}, or pass {no_mask}."
+_NAME_THEM = "Pass {mask}, or else {no_mask} and the views with {views}."
 _IN_ORDER = "Name all the views in the order of its columns, with {views}, or pass {no_mask}."
 
 

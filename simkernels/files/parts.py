@@ -44,7 +44,7 @@ def array_samples(path: Path, arrays: Arrays, choices: Choices, purpose: Purpose
         pairs = zip(file.views, part.views, strict=True)
         file.views = [own._replace(values=_stacked(own.values, more.values)) for own, more in pairs]
         file.labels, file.ids = _stacked(file.labels, part.labels), _stacked(file.ids, part.ids)
-        file.span = range(1, file.span.stop + len(part.span))
+        file.span, file.texts = range(1, file.span.stop + len(part.span)), {}
     return replace(file, rows=np.array(file.span))
 
 
@@ -100,7 +100,9 @@ def _orientation(
     if not (sizes := sizes if labels is None else sizes & {len(labels)}):
         others = "" if labels is None else f" and the {len(labels)} labels"
         cause = f"{listed(views)}{others} differ in their number of samples."
-        raise Refusal(cause, f"Give each sample one row. {NAME_THEM}")
+        raise Refusal(
+            cause, f"Each sample must be a row: transpose a matrix if need be. {NAME_THEM}"
+        )
     if samples_in:
         return min(sizes), samples_in == "columns"
     size, in_columns = min(sizes), {first not in sizes for first, last in ends if first != last}

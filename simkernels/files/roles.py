@@ -69,7 +69,8 @@ def _id_columns(
         titled = [column for column in keys[path] if not table.is_named(column, names.UNNAMED)]
         found = [column for column in titled if not keys[path][column].isdisjoint(theirs)]
         found.sort(key=lambda c: any(t.find(table.titles[c]) is None for t in tables.values()))
-        found += [column for column in keys[path] if table.is_named(column, names.ANY_ID)]
+        for role in (names.ID if len(tables) > 1 else "id", names.ANY_ID):
+            found += [column for column in keys[path] if table.is_named(column, role)]
         # Ids that match none of the embeddings' are refused later, not matched by position.
         has_ids = known or any(id_ is not None for id_ in ids.values())
         is_given = choices.id_column and table.find(choices.id_column) is not None
@@ -83,7 +84,12 @@ def _id_columns(
     bare = [path for path, c in ids.items() if c is None or tables[path].is_named(c, names.UNNAMED)]
     # The same whole numbers in each file may be ids, or a rank that each view measures anew.
     numbers = [columns.number_keys(t, choices) for t in tables.values() if bare and len(tables) > 1]
-    for title, _ in set.intersection(*numbers) if numbers else ():
-        cause = f"{listed(map(str, tables))}: the rows might be matched on {title!r}."
-        raise Refusal(cause, "Name it with {id_column}, {ignore_columns} or {feature_columns}.")
+    for cells in set.intersection(*map(set, numbers)) if numbers else ():
+        titles = dict.fromkeys(repr(own[cells].name) for own in numbers)
+        if len(titles) == 1 or len({tuple(own[cells]) for own in numbers}) > 1:
+            raise Refusal(
+                f"{listed(map(str, tables))}: the rows might be matched on {' and '.join(titles)}.",
+                "If so, give it one name in all, and pass {id_column}. If not, name it with "
+                "{ignore_columns} or {feature_columns}.",
+            )
     return ids

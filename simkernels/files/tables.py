@@ -12,7 +12,7 @@ from simkernels.files.arrays import Array, is_whole
 from simkernels.files.cells import MISSING, entries, holds_vector
 from simkernels.files.source import Refusal, listed
 
-Kind: TypeAlias = Literal["empty", "whole", "fractions", "text", "vectors"]
+Kind: TypeAlias = Literal["empty", "whole", "fractions", "text", "vectors", "objects"]
 
 # Digits with at most a sign, a currency, grouping or a short unit: meant as a number, if not one.
 _NUMBER_LIKE = r"\W*\d[\d\W]*(?:[eE][-+]?\d+)?[^\W\d_]{0,3}\W*"
@@ -67,7 +67,8 @@ class Table:
         cells = self.frame[column]
         if cells.hasnans or pd.api.types.infer_dtype(cells) != "string":
             cells = self.as_typed(column).loc[cells.index]
-        return np.array([str(c).strip() for c in cells.astype(object).fillna("")], object)
+        typed = (c.decode() if isinstance(c, bytes) else c for c in cells.astype(object).fillna(""))
+        return np.array([str(cell).strip() for cell in typed], object)
 
     def numbers(self, columns: list[int]) -> Array:
         """[rows, columns], with NaN for an empty cell."""
@@ -117,5 +118,7 @@ def _kind(cells: pd.Series) -> Kind:
     first = cells.dropna().iloc[:1000]
     if first.empty or holds_vector(first.iloc[0]):
         return "empty" if first.empty else "vectors"
+    if isinstance(first.iloc[0], bytes | list | dict | np.ndarray):
+        return "objects"  # such as images, or lists of words
     like_numbers = first.astype(str).str.strip().str.fullmatch(f"{_NUMBER_LIKE}|(?i:true|false)")
     return "whole" if cells.dtype.kind == "O" and like_numbers.mean() >= 0.5 else "text"

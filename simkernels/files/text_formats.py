@@ -48,7 +48,8 @@ def sheet_opener(path: Path, name: str | None) -> Opener:
     with zipfile.ZipFile(path) as archive, warnings.catch_warnings(action="ignore"):
         check_size(sum(part.file_size for part in archive.infolist()), is_text=True)
         sheets = pd.read_excel(path, None, header=None, dtype=object, na_filter=False)
-    found = [title for title in sheets if (title == name if name else len(sheets[title]) > 1)]
+    found = [title for title in sheets if (title == name if name else sheets[title].size)]
+    found = [title for title in found if min(sheets[title].shape) > 1] or found  # not the notes
     if len(found) != 1:
         titles = listed(repr(f"{path}/{title}") for title in found or sheets)
         raise Refusal(f"it is not clear which sheet to read. Give it as the file: {titles}.")

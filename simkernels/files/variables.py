@@ -17,6 +17,7 @@ from simkernels.files.arrays import (
     is_matrix,
     is_vector,
     is_whole,
+    stored,
 )
 from simkernels.files.cells import check_no_missing_label
 from simkernels.files.samples import Choices
@@ -139,6 +140,8 @@ def _doubt(name: str, array: Matrix, views: list[str]) -> str | None:
         return "the labels"
     if has_siblings:
         return None
+    if is_binary(array) and min(array.shape) == len(views) - 1:
+        return "a mask"
     if names.means(f"ids?|{names.BOOKKEEPING}", name) and is_whole(array):
         return "a list of samples"
     is_graph = array.shape[::-1] == array.shape and not (array != array.T).sum()
@@ -163,4 +166,4 @@ def _one_hot_axes(array: Matrix) -> list[int]:
 
 def _are_equal(first: Matrix, second: Matrix) -> bool:
     ways = (way for way in (second, second.T) if way.shape == first.shape)
-    return any(np.array_equal(dense(first), dense(way), equal_nan=True) for way in ways)
+    return any((first != way).sum() == np.isnan(stored(first)).sum() for way in ways)

@@ -13,7 +13,7 @@ from simkernels.ciml.loading.reading import Reading
 from simkernels.files.arrays import Array, Matrix, is_numeric, is_whole
 from simkernels.files.doubts import check_features, check_values
 from simkernels.files.formats import describe, plain_name, read_files
-from simkernels.files.join import join
+from simkernels.files.join import check_ids, join
 from simkernels.files.roles import settle
 from simkernels.files.samples import View
 from simkernels.files.source import Refusal
@@ -86,6 +86,8 @@ def read(source: File | Sequence[File], given: Reading, earlier: Reading | None 
             raise Refusal(cause, "Name the labels with {labels}, or pass {no_labels}.")
         for view in file.views:
             check_values(file, view, may_be_absent=True)
+        if isinstance(content, Table) and file.ids is not None:
+            check_ids(file)
         if not isinstance(content, Table):
             widths |= {view.name: len(view.titles) + len(view.dropped) for view in file.views}
         elif not content.header:
