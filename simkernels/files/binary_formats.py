@@ -35,42 +35,41 @@ def read_arrow(path: Path) -> Table:
                 lengths.setdefault(name, []).extend(lists.value_lengths().fill_null(0).tolist())
         # A copy, since any part of a batch keeps the whole of it in memory.
         others.append(batch.drop_columns(list(values)).take(np.arange(len(batch))))
-    rest = pa.Table.from_batches(others) if others else pa.table({})
-    frame = rest.flatten().to_pandas(integer_object_nulls=True)
-    if (rest.schema.pandas_metadata or {}).get("index_columns"):
-        frame = frame.reset_index(
-            names=[name or "" for name in frame.index.names], allow_duplicates=True
-        )
-    facts = json.loads((rest.schema.metadata or {}).get(b"huggingface", "{}"))
-    for name, feature in facts.get("info", {}).get("features", {}).items():
-        if "names" in feature and name in frame:  # a ClassLabel, which stores each name's number
-            frame[name] = frame[name].map(dict(enumerate(feature["names"])))
+    frame = _as_frame(pa.Table.from_batches(others) if others else pa.table({}))
     for name, flat in values.items():
-        frame[name] = [
-            r if len(r) else None for r in np.split(flat, np.cumsum(lengths[name][:-1], dtype=int))
-        ]
+        rows = np.split(flat, np.cumsum(lengths[name])[:-1])
+        frame[name] = [row if len(row) else None for row in rows]
     table = Table.of(frame)
     for name in (name for name in values if len(set(lengths[name])) == 1):
         table.blocks[list(frame).index(name)] = values[name].reshape(len(frame), -1)
     return table
 
 
+def _as_frame(table: pa.Table) -> Any:
+    """With pandas' index as a column, and the classes that `datasets` has numbered by name."""
+    frame = table.flatten().to_pandas(integer_object_nulls=True)
+    if (table.schema.pandas_metadata or {}).get("index_columns"):
+        indexes = [name or "" for name in frame.index.names]
+        frame = frame.reset_index(names=indexes, allow_duplicates=True)
+    facts = json.loads((table.schema.metadata or {}).get(b"huggingface", "{}"))
+    for name, feature in facts.get("info", {}).get("features", {}).items():
+        if "names" in feature and name in frame and frame[name].dtype.kind == "i":
+            frame[name] = frame[name].map(dict(enumerate(feature["names"])))
+    return frame
+
+
 def _batches(path: Path) -> Iterator[pa.RecordBatch]:
     if path.is_dir():
         if not (path / "state.json").exists():
-            inside = (
-                listed(repr(str(part)) for part in sorted(path.iterdir()) if part.suffix != ".json")
-                or "nothing"
-            )
-            raise Refusal(f"this folder is not one saved dataset. Name one of its parts: {inside}.")
+            inside = listed(repr(str(p)) for p in sorted(path.iterdir()) if p.suffix != ".json")
+            raise Refusal(f"this folder is not one saved dataset. Name a part of it: [{inside}].")
         for shard in json.loads((path / "state.json").read_bytes())["_data_files"]:
             yield from _batches(path / Path(shard["filename"]).name)
         return
     with pa.OSFile(str(path)) as file:
         if file.read_at(4, 0) == b"PAR1":
-            yield from parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False).iter_batches(
-                4096
-            )
+            reader = parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
+            yield from reader.iter_batches(4096)
         elif file.read_at(6, 0) == b"ARROW1":
             reader = pa.ipc.open_file(file)
             yield from map(reader.get_batch, range(reader.num_record_batches))

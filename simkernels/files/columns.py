@@ -35,23 +35,15 @@ def is_id(table: Table, column: int) -> bool:
 def could_be_id(table: Table, column: int) -> bool:
     """Whether it tells the rows apart, and is no measurement."""
     is_code = table.kinds[column] == "text" or table.is_named(column, names.ANY_ID)
-    return (
-        is_code
-        and not table.is_named(column, f"{names.REMARK}|{names.LABEL}")
-        and table.is_key(column)
-    )
+    has_other_role = table.is_named(column, f"{names.REMARK}|{names.LABEL}")
+    return is_code and not has_other_role and table.is_key(column)
 
 
 def possible_ids(table: Table, choices: Choices) -> dict[int, set[str]]:
     """The cells of each column that may be the id. The likeliest is first."""
     found = [c for c in free_columns(table, choices) if is_id(table, c) or could_be_id(table, c)]
-    found.sort(
-        key=lambda c: (
-            table.is_named(c, names.UNNAMED),
-            not table.is_named(c, "id"),
-            not is_id(table, c),
-        )
-    )
+    found.sort(key=lambda c: (table.is_named(c, "id"), is_id(table, c)), reverse=True)
+    found.sort(key=lambda c: table.is_named(c, names.UNNAMED))
     if choices.id_column:  # Under another name, numbers could match those ids by chance.
         given = table.find(choices.id_column)
         found = table.of_kind(found, "text") if given is None else [given]
@@ -104,7 +96,7 @@ def table_samples(
         file.labels = typed_labels(typed, lambda row: table.cell(row, found[0]))
         file.label_title, unused = titles[found[0]], unused - {found[0]}
     if id_ is not None:
-        file.ids, file.id_title = table.text(id_).astype(str), titles[id_]
+        file.ids, file.id_title = table.text(id_), titles[id_]
     file.unused = [titles[column] for column in sorted(unused)]
     others = sorted(unused - {id_, *found, *map(table.find, choices.ignore_columns)})
     texts = [c for c in others if kinds[c] == "text" or table.is_named(c, ".* id")]

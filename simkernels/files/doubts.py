@@ -20,9 +20,7 @@ def check_values(file: Samples, view: View, may_be_absent: bool) -> None:
         place = int(np.isfinite(values).argmin())
         cause = "is infinite." if np.isinf(values[place]) else "has no value."
         if may_be_absent:
-            cause += (
-                " The row is partly empty: fill it in, or empty it to mark the view as missing."
-            )
+            cause += " Fill in a partly empty row, or empty it to mark the view as missing."
         raise Refusal(f"{view.path}: row {file.rows[row]}, column {view.titles[place]!r} {cause}")
 
 
@@ -74,9 +72,8 @@ def _codes(view: View, rows: Array, lacks_labels: bool) -> dict[int, str]:
         if place in hinted:
             doubts[place] = "its name suggests an id or a label"
         elif len(steps) == len(rows) - 1 and not np.ptp(steps):
-            doubts |= (
-                {place: "it numbers the rows"} if _evidence(len(rows), place, width) > 4 else {}
-            )
+            if _evidence(len(rows), place, width) > 4:
+                doubts[place] = "it numbers the rows"
         elif lacks_labels and is_alone and (len(steps) + 1) ** 2 <= len(rows):
             doubts[place] = "it holds a few whole numbers, as labels do"
     return doubts

@@ -32,7 +32,7 @@ def join(files: Sequence[Samples], choices: Choices) -> tuple[Samples, bool]:
     for sample in np.flatnonzero(np.all([np.isnan(row_sums(v.values)) for v in views], axis=0)):
         raise Refusal(f"{_first_row(sources, sample)} has no values in any view. Remove it.")
     if labelled := {file: file.labels for file in files if file.labels is not None}:
-        joined.labels = _merged(labelled, sources, must_agree=True)
+        joined.labels = _merged(labelled, sources, must_agree=len(labelled) > 1)
     named = {f: f.ids for f in sorted(files, key=has_row_numbers) if f.ids is not None}
     if named := {f: ids for f, ids in named.items() if by_id or sources[f].min() >= 0}:
         joined.ids, joined.id_title = _merged(named, sources), next(iter(named)).id_title
@@ -43,9 +43,8 @@ def has_row_numbers(file: Samples) -> bool:
     """Whether its ids are only the count that pandas or R writes before a table."""
     if file.ids is None or not names.means(names.UNNAMED, file.id_title):
         return False
-    return any(
-        np.array_equal(file.ids, np.arange(k, k + len(file.ids)).astype(str)) for k in (0, 1)
-    )
+    numbers = np.arange(len(file.ids)) + (file.ids[0] == "1")
+    return np.array_equal(file.ids, numbers.astype(str))
 
 
 def check_ids(file: Samples) -> Array:
@@ -65,9 +64,8 @@ def _id_keys(files: Sequence[Samples], choices: Choices) -> list[Array]:
     """Each file's ids, or nothing if the rows are to be matched by position."""
     # A saved index with gaps or out of order shows that the indexes are the ids.
     indexed = [file for file in files if names.means(names.UNNAMED, file.id_title)]
-    by_index = names.means(names.UNNAMED, choices.id_column or "") or not all(
-        map(has_row_numbers, indexed)
-    )
+    by_index = not all(map(has_row_numbers, indexed))
+    by_index |= names.means(names.UNNAMED, choices.id_column or "")
     named = [f for f in files if f.ids is not None and (by_index or not has_row_numbers(f))]
     bare = [file for file in files if file not in named]
     if not named or len(files) == 1:
@@ -108,21 +106,17 @@ def _meeting(files: Sequence[Samples], keys: list[Array]) -> list[Array]:
                 cause = f"the id in {row} is spelt {other!r} in {files[its_file].path}."
                 raise Refusal(f"{cause} Ids are text: spell them alike.")
         if number and all(map(own.isdisjoint, others)):
-            cause = (
-                f"{file.path}: none of its ids, such as {keys[number][0]!r}, is in another file."
-            )
-            raise Refusal(
-                cause, "Name the column that they share with {id_column}. " + _BY_POSITION
-            )
+            cause = f"none of its ids, such as {keys[number][0]!r}, is in another file."
+            advice = "Name the column that they share with {id_column}. " + _BY_POSITION
+            raise Refusal(f"{file.path}: {cause}", advice)
     return keys
 
 
 def _positions(files: Sequence[Samples]) -> list[Array]:
     """An empty row is a sample that lacks the view if the files then agree, or else a gap."""
     # Indexes from 0 and from 1 may be two parts of a table, or come from pandas and from R.
-    runs = {
-        f: f"{f.ids[0]} to {f.ids[-1]}" for f in files if f.ids is not None and has_row_numbers(f)
-    }
+    indexes = {file: np.asarray(file.ids) for file in files if has_row_numbers(file)}
+    runs = {file: f"{ids[0]} to {ids[-1]}" for file, ids in indexes.items()}
     if len(set(runs.values())) > 1:
         numbers = listed(f"{file.id_title!r} of {file.path} is {run}" for file, run in runs.items())
         cause = f"the files number their rows differently: {numbers}."
@@ -134,11 +128,8 @@ def _positions(files: Sequence[Samples]) -> list[Array]:
     if len({len(file.rows) for file in files}) > 1:
         raise Refusal(f"{listed(f'{f.path} has {len(f.rows)} rows' for f in files)}.", advice)
     if len({rows.tobytes() for rows in places if rows[-1] >= len(rows)}) > 1:
-        raise Refusal(
-            f"{listed(str(file.path) for file in files)}: their empty rows lie in different "
-            "places, and may be gaps or samples that lack a view.",
-            advice,
-        )
+        cause = "their empty rows lie in different places, and may be gaps or missing views."
+        raise Refusal(f"{listed(str(file.path) for file in files)}: {cause}", advice)
     return [np.arange(len(file.rows)) for file in files]
 
 
@@ -161,9 +152,7 @@ def _merged(entries: dict[Samples, Array], sources: Sources, must_agree: bool = 
     for sample in np.flatnonzero(~present.any(axis=0)):
         paths = listed(str(file.path) for file in files)
         raise Refusal(f"{_first_row(sources, sample)} has no label in {paths}.")
-    for other, sample in (
-        np.argwhere(present & (values != merged)) if must_agree and files[1:] else ()
-    ):
+    for other, sample in np.argwhere(present & (values != merged)) if must_agree else ():
         rows = {f: files[f].row(sources[files[f]][sample]) for f in (other, firsts[sample])}
         both = ", but ".join(f"{str(values[f, sample])!r} in {row}" for f, row in rows.items())
         raise Refusal(f"conflicting labels for one sample: {both}.")

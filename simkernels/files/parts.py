@@ -78,9 +78,8 @@ def _part(path: Path, arrays: Arrays, choices: Choices, purpose: Purpose) -> Sam
         views = masks.applied(mask, arrays[mask], views, {*views, *others}, choices)
     file = Samples(path, np.arange(1, size + 1), range(1, size + 1), [], labels, "".join(found[:1]))
     file.views = [array_view(path, name, values, choices) for name, values in views.items()]
-    rest = {
-        n: a for n, a in arrays.items() if n == choices.id_column or (n in free and n not in views)
-    }
+    left = {*free, choices.id_column} - {*views}
+    rest = {name: array for name, array in arrays.items() if name in left}
     if id_ := variables.find_ids(rest, size, choices.id_column):
         file.ids, file.id_title = variables.as_text(rest.pop(id_).ravel()), id_
     words = [name for name, a in rest.items() if a.dtype.kind in "US" and a.shape == (size,)]
@@ -100,9 +99,8 @@ def _orientation(
     if not (sizes := sizes if labels is None else sizes & {len(labels)}):
         others = "" if labels is None else f" and the {len(labels)} labels"
         cause = f"{listed(views)}{others} differ in their number of samples."
-        raise Refusal(
-            cause, f"Each sample must be a row: transpose a matrix if need be. {NAME_THEM}"
-        )
+        advice = "Each sample must be a row: transpose if need be. " * (samples_in == "rows")
+        raise Refusal(cause, advice + NAME_THEM)
     if samples_in:
         return min(sizes), samples_in == "columns"
     size, in_columns = min(sizes), {first not in sizes for first, last in ends if first != last}
@@ -122,4 +120,5 @@ def _turned(view: Matrix, size: int, in_columns: bool, purpose: Purpose) -> Matr
     if view.shape[0] != size or (in_columns and view.shape[-1] == size):
         view = view.T if view.ndim < 3 else np.moveaxis(view, -1, 0)
     # The report takes [n, views, d], for several embeddings of each sample.
-    return view if view.ndim in (2, 3 if purpose == "embeddings" else 2) else view.reshape(size, -1)
+    is_ready = view.ndim == 2 or (view.ndim == 3 and purpose == "embeddings")
+    return view if is_ready else view.reshape(size, -1)

@@ -3,8 +3,6 @@
 Shape and type decide. A name only chooses among arrays that fit, or raises a doubt.
 """
 
-import re
-
 import numpy as np
 
 from simkernels.files import names
@@ -54,9 +52,8 @@ def find_labels(free: Arrays, matrices: Arrays, choices: Choices) -> list[str]:
         return [name for name in named if is_vector(free[name]) and free[name].size > 1]
     found = [name for name in repeating if not names.means(names.BOOKKEEPING, name)]
     # If every matrix has this many columns or rows, and more the other way, it may list features.
-    of_features = len({a.shape for a in matrices.values()}) == 1 and free[repeating[0]].size < max(
-        sizes
-    )
+    shapes = {array.shape for array in matrices.values()}
+    of_features = len(shapes) == 1 and free[repeating[0]].size < max(sizes)
     like_a_view = names.stem(repeating[0]) in map(names.stem, matrices)
     if not found or (not choices.samples_in and (of_features or like_a_view)):
         cause = f"{repeating[0]} could be the labels, or something else."
@@ -85,14 +82,9 @@ def find_ids(free: Arrays, size: int, given: str | None) -> str | None:
         if given not in found:
             raise Refusal(f"{given} does not hold {size} ids.", "Name them with {id_column}.")
         return given
-    found = [
-        n
-        for n in found
-        if _all_differ(free[n]) and not re.search("feature|column|class|label", n.lower())
-    ]
-    found = [n for n in found if names.means(names.ANY_ID, n)] or [
-        n for n in found if not is_whole(free[n])
-    ]
+    found = [n for n in found if not names.means(".*(feature|column|class|label).*", n)]
+    words = [name for name in found if not is_whole(free[name]) and _all_differ(free[name])]
+    found = [n for n in found if names.means(names.ANY_ID, n) and _all_differ(free[n])] or words
     return found[0] if len(found) == 1 else None
 
 
@@ -122,9 +114,8 @@ def find_views(free: Arrays, labels: Array | None, samples_in: str | None) -> li
             rivals = dict.fromkeys(_cell(name) or name for name in [*found, *others])
             raise Refusal(f"the views could be in any of {listed(rivals)}.", NAME_THEM)
     else:  # A view of one feature is stored as a vector.
-        found = [
-            n for n in numeric if n in matrices or (n in fitting and not names.means(names.CODE, n))
-        ]
+        vectors = [name for name in fitting if not names.means(names.CODE, name)]
+        found = [name for name in numeric if name in matrices or name in vectors]
     for name in found:
         if doubt := _doubt(name, free[name], found):
             raise Refusal(f"{name} could be a view, or {doubt}.", NAME_THEM)

@@ -99,7 +99,7 @@ def read(source: File | Sequence[File], given: Reading, earlier: Reading | None 
     return Views(
         [_as_float64(view.values) for view in data.views],
         labels.astype(np.int64) if labels is not None and is_numeric(labels) else labels,
-        data.ids,
+        None if data.ids is None else data.ids.astype(str),
         _distinct_names(data.views),
         [view.titles if view.is_titled else None for view in data.views],
         replace(reading, widths=widths),

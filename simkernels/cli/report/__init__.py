@@ -75,7 +75,7 @@ def run(
         with naming(file):
             report = geometry_report(data.embeddings, data.labels, tau=tau, normalize=normalize)
         named = NamedRows(report, data)
-        notes = [data.origin, *named.notes]
+        notes = [data.origin]
         if json_draft:
             json_draft.write_text(report.to_json() + "\n", encoding="utf-8")
             notes.append(f"Saved every figure to {json}")

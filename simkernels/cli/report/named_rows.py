@@ -16,12 +16,7 @@ class NamedRows:
         self.suspects, self.outliers = report.suspects(None), report.outliers(None)
         self.duplicates = report.duplicates()
         self.texts, self._labels = data.texts, data.labels.ravel()
-        self.notes = []
-        try:
-            self._ids = [] if (ids := data.ids) is None else [ids]
-        except ValueError as error:  # Faulty ids are no reason to hold back the report.
-            self._ids = []
-            self.notes.append(f"Rows are listed without their ids: {error}")
+        self._ids = [] if data.ids is None else [data.ids]
         self.id_titles = ["id"] * len(self._ids)
 
     def label(self, row: int) -> Label:
