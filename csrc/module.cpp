@@ -172,7 +172,7 @@ struct WithGil {
 
 // Calls the chosen target's kernel without the GIL.
 template <class T, class Kernel, class... Arguments>
-auto call(Kernel Kernels<T>::*kernel, Arguments... arguments) {
+auto call(Kernel Kernels<T>::* kernel, Arguments... arguments) {
   require(host.parallel_for, "connect() has not been called");
   const Target& chosen = *target;
   const Kernels<T>& kernels = std::get<const Kernels<T>&>(std::tie(chosen.f32, chosen.f64));
@@ -298,12 +298,6 @@ void bind_selection(py::module_ module) {
     require(x.shape(1) == y.shape(1), "x and y differ in width");
     return std::pair{rows_of<T>(x), rows_of<T>(y)};
   };
-  static constexpr auto list_of = [](Array starts, Tensor columns, Tensor values) {
-    const int64_t capacity = values.shape(0);
-    return PairList<T>{output<int64_t>(starts, {starts.shape(0)}),
-                       entries<int32_t>(columns, {capacity}), entries<T>(values, {capacity}),
-                       capacity};
-  };
   module.def("pairwise_streamed", [](Tensor x, Tensor y, PhiTuple phi, Tensor values) {
     const auto [first, second] = sides(x, y);
     call(&K::pairwise_streamed, first, second, phi_of(phi),
@@ -317,29 +311,50 @@ void bind_selection(py::module_ module) {
     call(&K::excess_sums, first, second, phi_of(phi), bounds, mirrored,
          output<double>(sums, {mirrored * first.count + second.count}));
   });
-  module.def("list_pairs", [](Tensor x, Tensor y, PhiTuple phi, Array floors, Array starts,
-                              Tensor columns, Tensor values) {
-    const auto [first, second] = sides(x, y);
-    const PairList<T> list = list_of(starts, columns, values);
-    require(starts.shape(0) == first.count + 1 && list.starts[0] >= 0 &&
-                list.starts[0] <= list.capacity,
-            "the list's starts are out of range");
-    return call(&K::list_pairs, first, second, phi_of(phi), entries<double>(floors, {first.count}),
-                list);
-  });
-  module.def("listed_excess_sums", [](Array starts, Tensor columns, Tensor values, Array rows,
-                                      Array low, Array high, Array sums) {
-    const PairList<T> list = list_of(starts, columns, values);
+  py::class_<PairList<T>> list_class(module, "PairList");
+  list_class.def(py::init([](int32_t rows, int32_t columns, int32_t pairs) {
+    require(rows >= 0 && columns >= 0 && pairs >= 0, "a list's sizes cannot be negative");
+    const int64_t capacity = pairs ? pairs / kChunkPairs + int64_t(rows) : 0;
+    // Without `()` these are not written, so they take memory only as they fill.
+    return PairList<T>{std::make_unique<Chain[]>(rows),
+                       std::unique_ptr<Chunk<T>[]>(new Chunk<T>[capacity]),
+                       std::unique_ptr<int32_t[]>(new int32_t[capacity]),
+                       rows,
+                       columns,
+                       capacity,
+                       0,
+                       capacity > 0};
+  }));
+  list_class.def_readonly("is_whole", &PairList<T>::is_whole);
+  list_class.def(
+      "survey", [](PairList<T>& list, Tensor x, Tensor y, PhiTuple phi, int64_t begin, int64_t end,
+                   std::tuple<py::array, py::array, py::array, py::array> bands, Array sums) {
+        const auto [first, second] = sides(x, y);
+        require(first.count == list.rows && second.count == list.columns,
+                "the list is of other rows");
+        require(0 <= begin && begin <= end && end <= first.count, "the rows are out of range");
+        const auto& [starts, levels, low, high] = bands;
+        const int64_t count = levels.shape(0), level_count = sums.shape(0);
+        const Classes runs = classes_of(starts, count);
+        const int64_t* places = entries<int64_t>(levels, {count});
+        require(runs.count == first.count && level_count > 0, "each row needs a band");
+        for (int64_t b = 0; b < count; ++b) {
+          require(places[b] >= 0 && places[b] < level_count, "a level is out of range");
+        }
+        const Bounds bounds{entries<double>(low, {count}), entries<double>(high, {count})};
+        call(&K::survey, first, second, phi_of(phi), Range{begin, end},
+             Bands{runs.offsets, places, bounds, level_count},
+             output<double>(sums, {level_count, second.count}), &list);
+      });
+  list_class.def("add_excess_sums", [](const PairList<T>& list, Array rows, Array low, Array high,
+                                       Array sums) {
     const int64_t count = rows.shape(0), *places = entries<int64_t>(rows, {count});
     for (int64_t r = 0; r < count; ++r) {
-      const int64_t i = places[r];
-      require(i >= 0 && i < starts.shape(0) - 1 && list.starts[i] >= 0 &&
-                  list.starts[i + 1] <= list.capacity,
-              "a row is not in the list");
+      require(places[r] >= 0 && places[r] < list.rows, "a row is not in the list");
     }
     const Bounds bounds{entries<double>(low, {count}), entries<double>(high, {count})};
-    call(&K::listed_excess_sums, list, places, count, bounds, int64_t(sums.shape(0)),
-         output<double>(sums, {sums.shape(0)}));
+    call(&K::listed_excess_sums, &list, places, count, bounds,
+         output<double>(sums, {list.columns}));
   });
 }
 

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 
 #include "threads.h"
 
@@ -96,13 +97,34 @@ struct Bounds {
   const double *low, *high;
 };
 
-// Row i has the pairs from starts[i] to starts[i + 1].
+// Row i has the bands from starts[i] to starts[i + 1], and at least one.
+struct Bands {
+  const int64_t *starts, *levels;
+  Bounds bounds;
+  int64_t level_count;
+};
+
+constexpr int kChunkPairs = 32;
+
+template <class T>
+struct alignas(64) Chunk {
+  int32_t columns[kChunkPairs];
+  T values[kChunkPairs];
+};
+
+// One row's pairs. All its chunks but the last are full.
+struct Chain {
+  int32_t last = 0, size = 0;
+};
+
+// Rows gain pairs in any order, so each has a chain of chunks.
 template <class T>
 struct PairList {
-  int64_t* starts;
-  int32_t* columns;
-  T* values;
-  int64_t capacity;
+  std::unique_ptr<Chain[]> chains;     // [rows]
+  std::unique_ptr<Chunk<T>[]> chunks;  // [capacity]
+  std::unique_ptr<int32_t[]> earlier;  // [capacity]: the chunk before each in its chain
+  int64_t rows, columns, capacity, used;
+  bool is_whole;  // whether every pair so far has fitted
 };
 
 template <class T>
@@ -129,10 +151,9 @@ struct Kernels {
                           T* logdets, T* inverses);
   void (*pairwise_streamed)(Team, Rows<T> x, Rows<T> y, Phi, T* values);
   void (*excess_sums)(Team, Rows<T> x, Rows<T> y, Phi, Bounds, bool mirrored, double* sums);
-  // Adds the pairs above each row's floor, from starts[0] on. Says whether they fitted.
-  bool (*list_pairs)(Team, Rows<T> x, Rows<T> y, Phi, const double* floors, PairList<T>);
-  void (*listed_excess_sums)(Team, PairList<T>, const int64_t* rows, int64_t count, Bounds,
-                             int64_t columns, double* sums);
+  void (*survey)(Team, Rows<T> x, Rows<T> y, Phi, Range rows, Bands, double* sums, PairList<T>*);
+  void (*listed_excess_sums)(Team, const PairList<T>*, const int64_t* rows, int64_t count, Bounds,
+                             double* sums);
 };
 
 struct Target {

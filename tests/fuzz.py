@@ -24,7 +24,7 @@ from torch import Tensor
 
 from simkernels import batch
 from simkernels.backends import cpu, reference
-from simkernels.backends.contract import Factoring, PairWeights, Reduction, Table
+from simkernels.backends.contract import Bands, Factoring, PairWeights, Reduction, Table
 from simkernels.backends.cpu.bfloat16 import MIN_WIDTH
 from simkernels.batch import IGNORED_LABEL, Batch, Groups
 from simkernels.similarity import Kind, Phi
@@ -229,26 +229,36 @@ def pairwise(case: Case) -> None:
 
 
 def selection(case: Case) -> None:
-    x, y, mirrored = case.rows(case.size()), case.rows(case.size()), case.random() < 0.5
+    x, mirrored = case.rows(case.size()), case.random() < 0.5
+    y = x if case.random() < 0.5 else case.rows(case.size())
     bounds = (case.randn(2, len(x) + len(y)) * case.phi.gain / 3).double().numpy()
     low, high = bounds.min(0), bounds.max(0)
     own, capacity = (low[: len(x)], high[: len(x)]), case.randint(0, 2 * len(x) * len(y))
+    # Every other row has a band below its last, which adds to a level of its own.
+    rows = np.arange(len(x)).repeat(1 + np.arange(len(x)) % 2)
+    is_last = np.diff(rows, append=len(x)) > 0
+    edges = np.where(is_last, own[0][rows], -np.inf), np.where(is_last, own[1][rows], own[0][rows])
+    bands = Bands(rows.searchsorted(np.arange(len(x) + 1)), is_last.astype(np.int64), *edges)
+    surveyed, cut = np.zeros((2, len(y))), case.randint(0, len(x))
     with case.machine():
         values = cpu.pairwise_streamed(x, y, case.phi)
         sums = cpu.excess_sums(x, y, case.phi, *(low, high) if mirrored else own, mirrored)
-        pairs = cpu.pair_list(len(x), y, case.phi, capacity)
-        fits = pairs.extend(x, own[0])
-        listed = fits and pairs.excess_sums(np.arange(len(x)), *own)
+        pairs = cpu.pair_list(x, y, case.phi, capacity)
+        for part in range(cut), range(cut, len(x)):
+            pairs.survey(part, bands, surveyed)
+        listed = pairs.excess_sums(np.arange(len(x)), *own)
     if case.is_hostile:
         return
     want = reference.pairwise(x.double(), y.double(), case.phi)
     case.check_value(values, want, case.term_sizes(reference.pairwise, want, x, y))
-    # The three kernels round each pair alike, so their sums agree to float64's last digits.
+    # The kernels round each pair alike, so their sums agree to float64's last digits.
     values, across = values.double().numpy(), (low[len(x) :], high[len(x) :])
     excess = (values.T.clip(*own) - own[0]).sum(1)
     assert sums[len(sums) - len(y) :] == pytest.approx(excess, abs=1e-10)
-    assert fits == ((own[0] < values.T).sum() <= capacity)
-    assert not fits or listed == pytest.approx(excess, abs=1e-10)
+    assert surveyed[1] == pytest.approx(excess, abs=1e-10)
+    assert surveyed[0] == pytest.approx(np.minimum(values.T, own[0])[:, 1::2].sum(1), abs=1e-10)
+    assert pairs.is_whole or not 0 < capacity >= (own[0] < values.T).sum()
+    assert not pairs.is_whole or listed == pytest.approx(excess, abs=1e-10)
     if mirrored:
         assert sums[: len(x)] == pytest.approx((values.clip(*across) - across[0]).sum(1), abs=1e-10)
 

@@ -9,7 +9,7 @@ import torch
 from literal_greedy import Objective, assert_greedy, similarities
 
 import simkernels as sk
-from simkernels.functions import facility_location, gains
+from simkernels.functions import gains
 
 RBF = sk.RBF(1.5)
 FUNCTIONS = [
@@ -62,52 +62,16 @@ def test_scores_and_given_indices_join_the_gains(backend, f):
     assert_greedy(picked, f, rows, given=rows[[3, 17]], scores=scores, taken=taken)
 
 
-@pytest.mark.parametrize("has_query", [False, True])
+@pytest.mark.parametrize("form", ["plain", "query", "both"])
 @each_function
-def test_the_paths_of_large_inputs_pick_the_same(target, monkeypatch, f, has_query):
+def test_the_paths_of_large_inputs_pick_the_same(target, monkeypatch, f, form):
     monkeypatch.setattr(gains, "PIECE_ROWS", 50)
     monkeypatch.setattr(gains, "_FEW_ROWS", 0)
     monkeypatch.setattr(gains, "FEW_COLUMNS", 3)
     monkeypatch.setattr(gains, "FEW_ENTRIES", 0)
-    rows, query = draw(70, 9), draw(6, 9, seed=1) if has_query else None
-    assert_greedy(select(target, rows, 12, f, query=query), f, rows, query)
-
-
-def greedy_cover(s, caps, picks):
-    """The gains of every row before each of these picks."""
-    s, cover = np.minimum(s, caps[:, None]), None
-    gains = s.sum(0)
-    for pick in picks:
-        yield gains
-        if cover is None:
-            cover = s[:, pick].copy()
-            gains = (s - cover[:, None]).clip(0).sum(0)
-        else:
-            rows = np.flatnonzero(s[:, pick] > cover)
-            old, cover[rows] = cover[rows, None], s[rows, pick]
-            gains = gains - (s[rows].clip(old, cover[rows, None]) - old).sum(0)
-
-
-@pytest.mark.large
-@pytest.mark.parametrize("is_capped", [False, True])
-@pytest.mark.parametrize("similarity", [sk.Cosine(), RBF], ids=repr)
-def test_facility_location_finishes_on_a_list(target, monkeypatch, similarity, is_capped):
-    lists = []
-    listed = facility_location._CoverGains._listed
-    monkeypatch.setattr(
-        facility_location._CoverGains,
-        "_listed",
-        lambda self: lists.append(listed(self)) or lists[-1],
-    )
-    rows, query = draw(1200, 7), draw(300, 7, seed=1) if is_capped else None
-    picked = select(target, rows, 400, sk.FacilityLocation(similarity, mi="flvmi"), query=query)
-    assert (lists[-1] is not None) == (target.name == "cpu")
-    s = similarities(similarity, rows.astype(float), rows.astype(float))
-    caps = similarities(similarity, rows, query).max(1) if is_capped else np.full(1200, np.inf)
-    picks = picked.indices.tolist()
-    for step, want in enumerate(greedy_cover(s, caps, picks)):
-        assert want[picks[step]] >= want.max() - 1e-5 * max(1, want.max())
-        assert picked.gains[step] == pytest.approx(want[picks[step]], rel=1e-5, abs=1e-5)
+    rows, query = draw(70, 9), None if form == "plain" else draw(6, 9, seed=1)
+    given = draw(3, 9, seed=2) if form == "both" else None
+    assert_greedy(select(target, rows, 12, f, query=query, given=given), f, rows, query, given)
 
 
 def test_gains_do_not_drift_over_ten_thousand_picks():

@@ -39,7 +39,7 @@ def test_each_function_picks_as_one_process_does(world):
 
 def test_lists_classes_and_the_approximation_pick_as_one_process_does(world):
     rows = draw(12_000)
-    assert_as_one_process(world, [900, 2000], {"rows": rows[:3000]}, k=300)
+    assert_as_one_process(world, [900, 2000], {"rows": rows[:4200]}, k=300)
     assert_as_one_process(world, [900, 2000], {"rows": rows}, k=9, exact=False, seed=3)
     names = np.array(["b"] * 20 + ["a"] * 8 + ["c", "-100"])
     by_row = {"rows": rows[:30], "labels": names, "scores": rows[30:60, 0]}

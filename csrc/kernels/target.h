@@ -49,6 +49,7 @@ namespace {
 #include "sweep.h"
 #include "pairwise.h"
 #include "stream.h"
+#include "survey.h"
 #include "closed_sums.h"
 #include "row_reduce.h"
 #include "winners.h"
@@ -67,7 +68,7 @@ constexpr Kernels<T> kKernels{
     pairwise_grad<T>,     row_reduce<T>,       row_reduce_grad<T>,   class_reduce<T>,
     class_reduce_grad<T>, sum_total<T>,        max_total<T>,         cross_total<T>,
     contrast<T>,          ragged_logdet<T>,    cholesky_logdet<T>,   pairwise_streamed<T>,
-    excess_sums<T>,       list_pairs<T>,       listed_excess_sums<T>};
+    excess_sums<T>,       survey<T>,           listed_excess_sums<T>};
 
 }  // namespace
 

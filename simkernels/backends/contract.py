@@ -146,14 +146,30 @@ class Table(NamedTuple):
     winners: Tensor | None  # [Ky, R] int32, for MAX: the row of y that gave the value
 
 
-class PairList(Protocol):
-    """The pairs of rows i with the rows of y whose phi is above a floor for each i."""
+class Bands(NamedTuple):
+    """Row i has the bands of phi from starts[i] to starts[i + 1], and at least one."""
 
-    def extend(self, x: Tensor, floors: Floats) -> bool:
-        """Lists the next rows. False says that they did not fit, and the list is then useless."""
+    starts: Integers
+    levels: Integers  # the row of the sums that each adds to
+    low: Floats
+    high: Floats
+
+
+class PairList(Protocol):
+    """The pairs of rows x and y whose phi is above the finite `low` of x's row's last band."""
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether they have all fitted. If not, only `survey` is of use."""
+
+    def survey(self, rows: range, bands: Bands, sums: Floats) -> None:
+        """Lists the next rows of x, and adds each band's `excess_sums` to its level of [L, M] sums.
+
+        If x is y, each pair is visited once, and the sums are whole only after the last rows.
+        """
 
     def excess_sums(self, rows: Integers, low: Floats, high: Floats) -> Floats:
-        """The backend's, for these rows of the list. No `low` is below its floor."""
+        """The backend's, for bounds within these rows' last bands."""
 
 
 class Backend(Protocol):
@@ -250,8 +266,8 @@ class Backend(Protocol):
         x's rows over y come first.
         """
 
-    def pair_list(self, rows: int, y: Tensor, phi: Phi, capacity: int) -> PairList | None:
-        """An empty list with room for so many rows and pairs, if this backend keeps lists."""
+    def pair_list(self, x: Tensor, y: Tensor, phi: Phi, capacity: int) -> PairList | None:
+        """An empty list with room for at least so many pairs, if this backend keeps lists."""
 
     def ragged_logdet(self, batch: Batch, phi: Phi, how: Factoring) -> Tensor:
         """logdet(phi(C, C) + jitter I) for each class, [K], and NaN for one that fails.

@@ -33,8 +33,31 @@ def room_for_factors(task: Task) -> int:
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
 
 
+def likely_order(covariances: list[Floats], scores: Floats, first: int, most: int) -> Integers:
+    """The rows of a block that greedy would pick from `first` on, while the block holds the best.
+
+    A gain is the logarithm of the first variance, over the second if there are two.
+    """
+    matrices, signs = np.stack(covariances), np.array([1.0, -1.0][: len(covariances)])
+    variances, factors = np.einsum("sii->si", matrices).copy(), np.empty_like(matrices[:, :most])
+    order, scores = [first], scores.copy()
+    with np.errstate(all="ignore"):  # a singular block is refused when it is admitted
+        least = (signs @ np.log(variances) + scores).min()
+        for step in range(min(most, len(scores)) - 1):
+            pick, done = order[-1], factors[:, :step]
+            new = matrices[:, pick] - (done[:, None, :, pick] @ done)[:, 0]
+            factors[:, step] = new / np.sqrt(new[:, pick, None])
+            variances -= np.square(factors[:, step])
+            variances[:, pick], scores[pick] = 1, -np.inf
+            totals = np.fmax(signs @ np.log(variances) + scores, -np.inf)
+            if not totals[best := int(totals.argmax())] > least:
+                break
+            order.append(best)
+    return np.array(order)
+
+
 class Conditioning:
-    """Rows become members in two steps: `prepare` a block of them, then `admit` any of those."""
+    """Rows become members in steps: a block's `covariances`, `prepare` some, and `admit` any."""
 
     def __init__(self, task: Task, jitter: float, members: int) -> None:
         self.task, self.jitter, self._count, self._start = task, jitter, 0, 0
@@ -51,10 +74,10 @@ class Conditioning:
         self._factor = rows.new_empty(members, len(rows))
         self._admitted: list[int] = []
 
-    def prepare(self, block: Tensor, places: Integers | None = None) -> None:
-        """Finds the block's covariances with the candidates and itself, given the members.
+    def covariances(self, block: Tensor, places: Integers | None = None) -> Floats:
+        """Those of these rows with each other, given the members, and with the jitter.
 
-        If the block's rows are candidates, their `places` save a triangular solve.
+        If the rows are candidates, their `places` save a triangular solve.
         """
         task, count = self.task, self._settle()
         if self._keeps_factor:
@@ -63,19 +86,29 @@ class Conditioning:
                 lower = self._lower[:count, :count]
                 self._earlier = torch.linalg.solve_triangular(lower, known, upper=False).T
             else:
-                self._earlier = self._factor[:count, upload(places, block)].T
-            self._across = task.similarities(block, task.candidates)
-            self._across.addmm_(self._earlier, self._factor[:count], alpha=-1)
-            within = task.similarities(block, block)
-            self._floors = 1e-13 * on_host(within.diagonal())
-            within.addmm_(self._earlier, self._earlier.T, alpha=-1)
+                self._earlier = self._factor[:count].index_select(1, upload(places, block)).T
+            within = task.similarities(block, block).addmm_(
+                self._earlier, self._earlier.T, alpha=-1
+            )
         else:
             self._earlier = block @ self._remaining
-            self._across = task.similarities(
-                self._earlier / task.similarity.phi.gain, task.candidates
-            )
-            within, self._floors = self._earlier @ block.T, 1e-13 * task.own_similarities(block)
-        self._block, self._within = block, on_host(within) + self.jitter * np.eye(len(block))
+            within = self._earlier @ block.T
+        self._block, self._within = block, on_host(within)
+        self._within.flat[:: len(block) + 1] += self.jitter
+        return self._within
+
+    def prepare(self, chosen: Integers) -> None:
+        """Finds the covariances with the candidates of these rows of the last block."""
+        task, places = self.task, upload(chosen, self._block)
+        self._block, self._earlier = self._block[places], self._earlier[places]
+        self._within = self._within[chosen][:, chosen]
+        if self._keeps_factor:
+            self._across = task.similarities(self._block, task.candidates)
+            self._across.addmm_(self._earlier, self._factor[: self._count], alpha=-1)
+        else:
+            scaled = self._earlier / task.similarity.phi.gain
+            self._across = task.similarities(scaled, task.candidates)
+        self._floors = 1e-13 * task.own_similarities(self._block)
         self._inner = np.zeros_like(self._within)  # the factor's new rows, at the block
 
     def admit(self, place: int) -> bool:

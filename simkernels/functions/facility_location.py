@@ -11,9 +11,10 @@ from torch import Tensor
 from simkernels import checks
 from simkernels.backends.contract import PairList, PairWeights, Reduction
 from simkernels.backends.panels import Weigh
-from simkernels.batch import Batch, Floats, Integers, Scalar, upload
+from simkernels.batch import Batch, Floats, Scalar, upload
 from simkernels.functions.base import SetFunction
-from simkernels.functions.gains import Columns, Gains, SummedGains, Task, take
+from simkernels.functions.cover import FEWEST_ROWS_TO_GUESS, Cover, Rise, Surveyor
+from simkernels.functions.gains import Columns, Gains, SummedGains, Task, on_host
 from simkernels.ops.matches import Matches, best_matches
 from simkernels.ops.reductions import reduce_blocks, sum_over_panels, summed_minima, table_total
 from simkernels.similarity import Kind, Similarity, check_similarity
@@ -109,7 +110,18 @@ class FacilityLocation(SetFunction):
         return total + m.shift * (len(batch.groups) - 1) * len(batch.rows)
 
     def gains(self, task: Task) -> Gains:
-        return _CoverGains(task, covers_query=task.query is not None and self.mi == "flqmi")
+        query, covered = task.query, task.rows
+        own: Floats | float = 0.0  # the part of a gain that no pick changes
+        if query is not None and self.mi == "flqmi":
+            own = task.nearest(task.candidates, query)[0] + task.similarity.shift
+            query, covered = None, query
+        count = covered.shape[0]
+        caps = np.full(count, np.inf) if query is None else task.nearest(covered, query)[0]
+        reached = np.full(count, -np.inf)
+        if task.given is not None:
+            reached = np.minimum(task.nearest(covered, task.given)[0], caps)
+        kind = _FewCoverGains if task.has_few_pairs_with(covered) else _CoverGains
+        return kind(task, Cover(covered, reached, caps), own)
 
     def pairs_to_select(self, task: Task) -> float:
         count, width = task.rows.shape
@@ -147,12 +159,9 @@ def _weigh_by_rank(by_rank: Tensor) -> Weigh:
     return weigh
 
 
-# A list has at most this many pairs for each entry of the rows, and 1 GiB of them in float32.
-_PAIRS_PER_ENTRY, _MOST_PAIRS = 3, 2**27
-# Fewer pairs than this take less time to visit again than to list.
-_FEWEST_PAIRS = 2**20
 # Gains are found afresh once they have fallen this far, or old roundings could outweigh them.
 _FALL = 2**-12
+_MOST_GUESSES = 3
 
 
 class _CoverGains(SummedGains):
@@ -162,67 +171,102 @@ class _CoverGains(SummedGains):
     cover never counts again, so once the others are few, they are listed.
     """
 
-    def __init__(self, task: Task, covers_query: bool) -> None:
+    def __init__(self, task: Task, cover: Cover, own: Floats | float) -> None:
         super().__init__(task)
-        query, shift = task.query, task.similarity.shift
-        self._covered = covered = query if covers_query and query is not None else task.rows
-        self._columns, self._all = Columns(task, covered), np.arange(len(covered))
-        self._caps, self._cover = np.full(len(covered), np.inf), np.full(len(covered), -np.inf)
-        self._own = np.zeros(len(task.candidates))  # the part of a gain that no pick changes
-        if query is not None and covers_query:
-            self._own = task.nearest(task.candidates, query)[0] + shift
-        elif query is not None:
-            self._caps = task.nearest(covered, query)[0]
+        covered, is_empty = cover.rows, cover.is_empty
+        self._cover, self._own, self._columns = cover, own, Columns(task, covered)
+        self._surveyor = Surveyor(task, self._cover)
         self._list: PairList | None = None
+        self._foreseen: list[tuple[Rise, Floats]] = []  # with the gains after each
+        self._guesses = _MOST_GUESSES * (
+            covered is task.rows and len(covered) >= FEWEST_ROWS_TO_GUESS
+        )
         self._step = self._next_try = 0
         self._fresh_gain = math.inf
-        if task.given is not None:
-            self._cover = np.minimum(task.nearest(covered, task.given)[0], self._caps)
-            self._update(self._all, self._cover, is_stale=True)
-        elif query is None or covers_query:
-            self.values = self._own + task.sums(covered) + shift * len(covered)
+        is_summed = is_empty and cover.caps[0] == math.inf
+        if (is_summed and task.similarity.phi.has_closed_sums) or not self._foresee():
+            if is_summed:
+                self.values = own + task.sums(covered)
+            elif is_empty or not self._start_list():
+                self._refresh()
+        if is_empty:
+            self.values += task.similarity.shift * len(covered)
         else:
-            capped = task.excess_sums(covered, self._all, self._cover, self._caps)
-            self.values = capped + shift * len(covered)
+            self.scale = cover.scale
 
     def add(self, pick: int) -> None:
-        column = np.minimum(self._columns[pick], self._caps)
-        changed = (column > self._cover).nonzero()[0]
-        old, self._cover[changed] = self._cover[changed], column[changed]
         self._step += 1
-        self._update(changed, old, is_stale=len(changed) == len(column))
-
-    def _update(self, changed: Integers, old: Floats, is_stale: bool) -> None:
-        """Takes in the rise of these rows' cover from `old`."""
-        task, cover, caps = self.task, self._cover, self._caps
-        self.scale = max(cover.max(), -cover.min())
+        if self._foreseen and self._foreseen[0][0].pick == pick:
+            rise, gains = self._foreseen.pop(0)
+            self._cover.reached[rise.rows], self.values = rise.new, gains.copy()
+            self.scale = self._cover.scale
+            return
+        if lost := len(self._foreseen):
+            self._foreseen, self._list = [], None
+        rise = self._cover.add(pick, self._columns[pick])
+        if not (len(rise.rows) or lost):
+            return
+        self.scale, is_stale = self._cover.scale, len(rise.rows) == len(self._cover.reached)
+        if (is_stale or lost >= max(3, self._step / 2)) and self._foresee():
+            return
         if self._list is not None:
-            self.values -= self._list.excess_sums(changed, old, cover[changed])
-            return
-        if self._step >= self._next_try and (pairs := self._listed()) is not None:
-            self._list, self.values = pairs, self._own + pairs.excess_sums(self._all, cover, caps)
-            return
-        if not is_stale:
-            self.values -= task.excess_sums(self._covered, changed, old, cover[changed])
-        if is_stale or (self.values - self._own).max(initial=0) < _FALL * self._fresh_gain:
-            rising = (cover < caps).nonzero()[0]
-            sums = task.excess_sums(self._covered, rising, cover[rising], caps[rising])
-            self.values, self._fresh_gain = self._own + sums, sums.max(initial=0)
+            self.values -= self._list.excess_sums(*rise[1:])
+        elif not self._start_list():
+            if not is_stale:
+                self.values -= self.task.excess_sums(self._cover.rows, *rise[1:])
+            if is_stale or (self.values - self._own).max(initial=0) < _FALL * self._fresh_gain:
+                self._refresh()
 
-    def _listed(self) -> PairList | None:
-        """The pairs above the cover, if a sample says that they fit and are worth a pass."""
-        task, covered, candidates = self.task, self._covered, self.task.candidates
-        pairs, self._next_try = len(covered) * len(candidates), self._step * 9 // 8 + 1
-        if pairs < _FEWEST_PAIRS or task.picks < 4 * self._step + 4:
-            self._next_try = task.picks
-            return None
-        entries = _PAIRS_PER_ENTRY * task.rows.numel() * len(candidates) // len(task.rows)
-        capacity = min(max(entries, _PAIRS_PER_ENTRY * len(covered) * 32), _MOST_PAIRS, pairs // 16)
-        floors = np.where(self._cover < self._caps, self._cover, np.inf)
-        probes = self._all[:: -(-len(covered) // 64)]
-        values = task.similarities(take(covered, probes), candidates).numpy(force=True)
-        expected = pairs * np.mean(values > floors[probes, None].astype(values.dtype))
-        if expected > 0.8 * capacity:
-            return None
+    def _refresh(self) -> None:
+        sums = self._cover.gains(self.task)
+        self.values, self._fresh_gain = self._own + sums, sums.max(initial=0)
+
+    def _foresee(self) -> bool:
+        """Finds the gains now and after each of the likely next picks, if that is worth a try."""
+        task, steps = self.task, self.task.picks - 1 - self._step
+        if not (self._guesses and steps and task.agree(self._surveyor.is_of_use)):
+            return False
+        self._guesses -= 1
+        rises, fits = self._surveyor.guess(steps, seed=self._step)
+        self._survey(rises, fits and len(rises) < steps)
+        return True
+
+    def _start_list(self) -> bool:
+        """Finds the gains and lists the pairs, if they seem to fit and enough picks are left."""
+        step = self._step
+        if not (self._surveyor.is_of_use and self._next_try <= step < self.task.picks // 4):
+            return False
+        self._next_try = step * 9 // 8 + 1
+        if not self._surveyor.would_fit(self._cover):
+            return False
         self._next_try *= 2  # in case the sample was wrong
-        return task.pairs_above(covered, floors, capacity)
+        self._survey([], with_list=True)
+        return True
+
+    def _survey(self, rises: list[Rise], with_list: bool) -> None:
+        gains, self._list = self._surveyor.survey(rises, with_list)
+        self.values, self._fresh_gain = self._own + gains[0], gains[-1].max(initial=0)
+        self._foreseen = list(zip(rises, gains[1:], strict=True))
+
+
+class _FewCoverGains(SummedGains):
+    """The same gains from a table of all pairs, where a pass would cost less than its call."""
+
+    def __init__(self, task: Task, cover: Cover, own: Floats | float) -> None:
+        super().__init__(task)
+        # What the cover would be after each row of V.
+        self._table = on_host(task.similarities(task.rows, cover.rows))
+        self._own = own
+        if task.query is not None:
+            np.minimum(self._table, cover.caps, out=self._table)
+        if cover.is_empty:
+            self.values = own + self._table.sum(1) + task.similarity.shift * len(cover.caps)
+        else:
+            self._raise_to(cover.reached)
+
+    def add(self, pick: int) -> None:
+        self._raise_to(self._table[pick].copy())
+
+    def _raise_to(self, reached: Floats) -> None:
+        sums = np.einsum("ji->j", np.maximum(self._table, reached, out=self._table))
+        self.values, self.scale = self._own + (sums - np.einsum("i->", reached)), abs(reached).max()

@@ -11,10 +11,11 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from simkernels.backends import backend_for
-from simkernels.backends.contract import PairList, Reduction
+from simkernels.backends.contract import Reduction
 from simkernels.batch import Batch, Floats, Groups, Integers, upload
 from simkernels.similarity import Kind, Phi, Similarity
 
@@ -51,13 +52,24 @@ class Task:
     rounding: float  # the relative error of one similarity
     #: Hears of each pair that is visited.
     report: Callable[[int], None]
+    #: What is added to the gain of each row of V, if anything is.
+    scores: Floats | None = None
     #: likely(pick, count) gives up to so many rows of V that may be picked soon, `pick` first.
     likely: Callable[[int, int], Integers] = lambda pick, _: np.array([pick])
+    #: The picks that other gains would lead to from here. The caller adds each to those gains.
+    rehearse: Callable[["Gains"], Iterator[int]] = lambda _: iter(())
+    #: Whether all processes say so. All must ask.
+    agree: Callable[[bool], bool] = bool
 
     def similarities(self, x: Tensor, y: Tensor, phi: Phi | None = None) -> Tensor:
         """[R, M], for a few rows x. `phi` may stand in for the similarity's."""
         self.report(x.shape[0] * y.shape[0])
         return backend_for(x).pairwise_streamed(x, y, phi or self.similarity.phi)
+
+    def has_few_pairs_with(self, others: Tensor) -> bool:
+        """Whether all of V are candidates, and a table of their pairs with these rows is small."""
+        side = max(self.rows.shape[0], others.shape[0])
+        return side * side <= FEW_ENTRIES and self.candidates.is_set_to(self.rows)
 
     def own_similarities(self, rows: Tensor) -> Floats:
         """Each row's with itself."""
@@ -92,6 +104,11 @@ class Task:
         if is_all and len(chosen) > _FEW_ROWS and y.is_set_to(x):
             return self._symmetric_sums(x, low, high)
         sums, excess_sums = np.zeros(y.shape[0]), backend_for(x).excess_sums
+        if is_all and len(chosen) > max(_FEW_ROWS, 4 * y.shape[0]):
+            # The kernel copies its first rows, and threads share out the second.
+            self.report(x.shape[0] * y.shape[0])
+            bounds = np.append(sums, low), np.append(sums, high)
+            return excess_sums(y, x, self.similarity.phi, *bounds, True)[: y.shape[0]]
         for piece in pieces(len(chosen)):
             rows = x[piece] if is_all else take(x, chosen[piece])
             sums += excess_sums(rows, y, self.similarity.phi, low[piece], high[piece])
@@ -108,15 +125,6 @@ class Task:
             sums[rest] += excess_sums(own, later, phi, low[rest], high[rest], True)
             self.report(len(own) * (len(own) + len(later)))
         return sums
-
-    def pairs_above(self, x: Tensor, floors: Floats, capacity: int) -> PairList | None:
-        """The pairs of x with the candidates, if the backend lists pairs and they fit."""
-        pairs = backend_for(x).pair_list(len(x), self.candidates, self.similarity.phi, capacity)
-        for piece in pieces(len(x)):
-            if pairs is None or not pairs.extend(x[piece], floors[piece]):
-                return None
-            self.report(len(floors[piece]) * len(self.candidates))
-        return pairs
 
     def nearest(self, x: Tensor, y: Tensor, phi: Phi | None = None) -> tuple[Floats, Integers]:
         """Each row of x's largest similarity, or `phi`, to a row of y, and which row that is."""
@@ -168,6 +176,32 @@ class SummedGains(Gains):
     def slack(self, best: float) -> float:
         scale = max(self.scale, abs(best) / self.task.rows.shape[0])
         return 4 * self.task.rounding * math.sqrt(scale) * math.sqrt(scale + abs(best))
+
+
+class LazyGains(SummedGains):
+    """Gains that are kept as upper bounds, and found only when they are near the top."""
+
+    first_batch = 128
+
+    @abstractmethod
+    def exact(self, chosen: Integers) -> Floats:
+        """The gains of these candidates."""
+
+    def set_bounds(self, is_bound: NDArray[np.bool_]) -> None:
+        """Says which of `values` are bounds, at the start of a step."""
+        self.is_bound, self._batch = is_bound, self.first_batch
+
+    def sharpen(self, totals: Floats, least: float) -> bool:
+        if not self.is_bound[totals >= least].any():
+            return False
+        settled = totals.max(where=~self.is_bound, initial=-math.inf)
+        rivals = np.count_nonzero(self.is_bound & (totals >= min(least, settled)))
+        chosen, count = self.is_bound.nonzero()[0], min(self._batch, max(rivals, FEW_COLUMNS))
+        if len(chosen) > count:
+            chosen = chosen[np.argpartition(totals[chosen], -count)[-count:]]
+        self.values[chosen] = self.exact(chosen)
+        self.is_bound[chosen], self._batch = False, min(2 * self._batch, 2**13)
+        return True
 
 
 class Columns:

@@ -12,7 +12,12 @@ from simkernels import checks
 from simkernels.backends.precision import for_full_products
 from simkernels.batch import Batch, Integers, Scalar, upload
 from simkernels.functions.by_unions import UnionFunction
-from simkernels.functions.conditioning import Conditioning, factor_bytes, room_for_factors
+from simkernels.functions.conditioning import (
+    Conditioning,
+    factor_bytes,
+    likely_order,
+    room_for_factors,
+)
 from simkernels.functions.gains import Gains, Task, lookahead, take
 from simkernels.functions.pairs.class_pairs import PairFunction, pair_matrix, pair_sum
 from simkernels.functions.pairs.coupling import coupled_correlation, coupled_pairs
@@ -201,7 +206,7 @@ class _VolumeGains(Gains):
             [Conditioning(task, jitter, n) for n in _member_counts(task)],
         )
         self._places: dict[int, int] = {}
-        self._hits = min(task.picks, 16)
+        self._left = task.picks - 1
         # A variance is rounded as the largest is, and may be as small as the jitter.
         largest = task.own_similarities(task.rows).max()
         self._condition = 1 + min(largest / max(jitter, 1e-300), 1e6)
@@ -211,32 +216,38 @@ class _VolumeGains(Gains):
         ):
             for block in () if rows is None else rows.split(lookahead(task)):
                 for each in sets:
-                    each.prepare(block)
+                    each.covariances(block)
+                    each.prepare(np.arange(len(block)))
                 for place in range(len(block)):
                     self._admit(sets, place, name)
         self._update()
 
     def add(self, pick: int) -> None:
         if pick not in self._places:
-            task = self.task
-            # A row that is prepared in vain costs as much as one that is picked.
-            likely = task.likely(pick, min(2 * self._hits + 2, lookahead(task)))
-            self._hits = 0
-            self._places = dict(zip(likely.tolist(), range(len(likely)), strict=True))
-            block, has_all = take(task.rows, likely), task.candidates.is_set_to(task.rows)
-            for each in self._sets:
-                each.prepare(block, likely if has_all else None)
+            self._prepare(pick)
         self._admit(self._sets, self._places[pick], "the picks")
-        self._hits += 1
+        self._left -= 1
         self._update()
+
+    def _prepare(self, pick: int) -> None:
+        """A row that is prepared in vain costs as much as a pick, so the best few try it out."""
+        task, most = self.task, min(lookahead(self.task), self._left)
+        rivals = task.likely(pick, 4 * most)
+        block, has_all = take(task.rows, rivals), task.candidates.is_set_to(task.rows)
+        covariances = [each.covariances(block, rivals if has_all else None) for each in self._sets]
+        scores = np.zeros(len(rivals)) if task.scores is None else task.scores[rivals]
+        order = likely_order(covariances, scores, int((rivals == pick).argmax()), most)
+        for each in self._sets:
+            each.prepare(order)
+        self._places = dict(zip(rivals[order].tolist(), range(len(order)), strict=True))
 
     def _admit(self, sets: list[Conditioning], place: int, name: str) -> None:
         if not all(each.admit(place) for each in sets):
             raise ValueError(singular(name, self._jitter))
 
     def _update(self) -> None:
-        # No variance is below the jitter, except by rounding.
-        logs = [np.log(each.variances.clip(max(self._jitter, 1e-300))) for each in self._sets]
+        least = max(self._jitter, 1e-300)  # no variance is below it, except by rounding
+        logs = [np.log(np.maximum(each.variances, least)) for each in self._sets]
         self.values = logs[0] if len(logs) == 1 else logs[0] - logs[1]
 
     def slack(self, best: float) -> float:

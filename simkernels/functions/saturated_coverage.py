@@ -9,9 +9,9 @@ from torch import Tensor
 
 from simkernels import checks
 from simkernels.backends.contract import Reduction
-from simkernels.batch import Batch, Floats, Scalar
+from simkernels.batch import Batch, Floats, Integers, Scalar
 from simkernels.functions.base import SetFunction
-from simkernels.functions.gains import Columns, Gains, SummedGains, Task, take
+from simkernels.functions.gains import Columns, Gains, LazyGains, Task, take
 from simkernels.ops.reductions import sum_over_panels, summed_minima, weighted_total
 from simkernels.similarity import RBF, Similarity, check_similarity, refuse_shift
 
@@ -107,14 +107,12 @@ def _partners_below(sums: Tensor, cap: Tensor) -> Tensor:
     return ranked.scatter_(1, order, counts.to(ranked.dtype)).T
 
 
-class _RoomGains(SummedGains):
+class _RoomGains(LazyGains):
     """The sum over rows i of min(s_ij, room_i), where room_i is what is left below the row's cap.
 
     With a query, only the part above the room that it would leave counts. A pick takes a little
-    room from every row, so gains are kept as bounds, and found only when they are near the top.
+    room from every row, so every gain becomes a bound.
     """
-
-    _FIRST_BATCH = 128
 
     def __init__(self, task: Task, alpha: float) -> None:
         super().__init__(task)
@@ -124,7 +122,7 @@ class _RoomGains(SummedGains):
         self._of_query = np.inf if task.query is None else sums(task.query)
         self._low, self._high = self._band()
         self.values = self._gains_of(task.candidates)
-        self._is_bound, self._batch = np.zeros(len(self.values), bool), self._FIRST_BATCH
+        self.set_bounds(np.zeros(len(self.values), bool))
 
     def _band(self) -> tuple[Floats, Floats]:
         """Between these, each row counts a similarity."""
@@ -142,15 +140,8 @@ class _RoomGains(SummedGains):
         rise = (self._low - low).sum()
         if rise or (high != self._high).any():
             self.values += rise
-            self._is_bound = self.values > 0
-        self._low, self._high, self._batch = low, high, self._FIRST_BATCH
+            self.set_bounds(self.values > 0)
+        self._low, self._high = low, high
 
-    def sharpen(self, totals: Floats, least: float) -> bool:
-        if not self._is_bound[totals >= least].any():
-            return False
-        chosen = self._is_bound.nonzero()[0]
-        if len(chosen) > self._batch:
-            chosen = chosen[np.argpartition(totals[chosen], -self._batch)[-self._batch :]]
-        self.values[chosen] = self._gains_of(take(self.task.candidates, chosen))
-        self._is_bound[chosen], self._batch = False, min(2 * self._batch, 2**13)
-        return True
+    def exact(self, chosen: Integers) -> Floats:
+        return self._gains_of(take(self.task.candidates, chosen))

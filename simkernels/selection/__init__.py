@@ -1,5 +1,6 @@
 """Picks rows greedily by a set function. docs/selection.md defines what is maximised."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -13,7 +14,7 @@ from simkernels import checks
 from simkernels.batch import Floats, Integers, Labels
 from simkernels.functions import FacilityLocation, SetFunction
 from simkernels.functions.base import check_set_function
-from simkernels.functions.gains import Task, take
+from simkernels.functions.gains import Task, pieces, take
 from simkernels.ops.autograd import full_precision
 from simkernels.ops.dense import pairwise
 from simkernels.ops.outside_graph import outside_graph
@@ -23,7 +24,7 @@ from simkernels.selection.parts import Part, parts_of
 from simkernels.selection.peers import Peers
 from simkernels.selection.progress import Progress
 from simkernels.selection.shortlist import pairs_with_shortlist, shortlist
-from simkernels.similarity import Cosine
+from simkernels.similarity import Cosine, Kind
 from simkernels.verify.first_call import checked
 from simkernels.verify.samples import leading_rows
 
@@ -109,8 +110,22 @@ def _pick(
         places = shortlist(f, task, part.offsets, seed, peers)
         places = places[peers.share(len(places))]
         candidates = take(task.rows, places)
-    task = replace(task, candidates=candidates)
+    task = replace(task, candidates=candidates, scores=part.offsets)
     picks, gains = greedy(f, task, places, part.offsets[places], peers)
-    _, nearest = task.nearest(task.rows[peers.share(len(task.rows))], take(task.rows, picks))
-    counts = peers.gather(np.bincount(nearest, minlength=len(picks))).sum(0)
-    return part.members[picks], gains, counts
+    return part.members[picks], gains, _counts(task, picks, peers)
+
+
+def _counts(task: Task, picks: Integers, peers: Peers) -> Integers:
+    """How many rows are most similar to each pick."""
+    share, picked = peers.share(len(task.rows)), take(task.rows, picks)
+    parts: Iterable[Tensor] = [task.rows[share]]
+    if task.similarity.phi.kind != Kind.DOT:
+        # A tile with a distance of 0 is computed twice, so the picks come together at the end.
+        own = np.arange(share.start, share.stop)
+        own = own[np.isin(own, picks).argsort(kind="stable")]
+        parts = (take(task.rows, own[piece]) for piece in pieces(len(own)))
+    counts = np.zeros(len(picks), np.int64)
+    for rows in parts:
+        counts += np.bincount(task.nearest(rows, picked)[1], minlength=len(picks))
+    total: Integers = peers.gather(counts).sum(0)
+    return total

@@ -1,6 +1,7 @@
 """The loop that picks, on one process or on several that share the candidates."""
 
 import math
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -28,16 +29,30 @@ def greedy(
         others = peers.gather(np.resize(np.append(places[best], pick), each)).ravel()
         return np.append(pick, others[others != pick][1 - count :])
 
-    task.likely = likely
+    def rehearse(gains: Gains) -> Iterator[int]:
+        return (pick for pick, _ in _picks(gains, places, offsets.copy(), totals.copy(), peers))
+
+    task.likely, task.rehearse = likely, rehearse
+    task.agree = lambda is_so: bool(peers.gather(np.array([is_so], np.uint8)).all())
     gains, picks, added = f.gains(task), np.empty(task.picks, np.int64), np.empty(task.picks)
+    upcoming = _picks(gains, places, offsets, totals, peers)
     for step in range(task.picks):
         if step:
             gains.add(int(picks[step - 1]))
-        picks[step], added[step] = _best(gains, places, offsets, totals, peers)
-        own = places.searchsorted(picks[step])
-        if own < len(places) and places[own] == picks[step]:
-            offsets[own] = totals[own] = -math.inf
+        picks[step], added[step] = next(upcoming)
     return picks, added
+
+
+def _picks(
+    gains: Gains, places: Integers, offsets: Floats, totals: Floats, peers: Peers
+) -> Iterator[tuple[int, float]]:
+    """Each pick with its total. The caller adds it to the gains before asking for the next."""
+    while True:
+        pick, total = _best(gains, places, offsets, totals, peers)
+        own = places.searchsorted(pick)
+        if own < len(places) and places[own] == pick:
+            offsets[own] = totals[own] = -math.inf
+        yield pick, total
 
 
 def _best(

@@ -1,9 +1,9 @@
 """The passes of selection on the C++ kernels."""
 
 import numpy as np
-import torch
 from torch import Tensor
 
+from simkernels.backends.contract import Bands
 from simkernels.backends.cpu.extension import KERNELS
 from simkernels.batch import Floats, Integers
 from simkernels.similarity import Phi
@@ -24,17 +24,18 @@ def excess_sums(
 
 
 class PairList:
-    def __init__(self, rows: int, y: Tensor, phi: Phi, capacity: int) -> None:
-        self._y, self._phi, self._kernels = y, phi, KERNELS[y.dtype]
-        self._starts, self._listed = np.zeros(rows + 1, np.int64), 0
-        self._pairs = y.new_empty(capacity, dtype=torch.int32), y.new_empty(capacity)
+    def __init__(self, x: Tensor, y: Tensor, phi: Phi, capacity: int) -> None:
+        self._pairs, self._columns = (x, y, phi), len(y)
+        self._list = KERNELS[y.dtype].PairList(len(x), len(y), capacity)
 
-    def extend(self, x: Tensor, floors: Floats) -> bool:
-        starts = self._starts[self._listed : self._listed + len(floors) + 1]
-        self._listed += len(floors)
-        return bool(self._kernels.list_pairs(x, self._y, self._phi, floors, starts, *self._pairs))
+    @property
+    def is_whole(self) -> bool:
+        return bool(self._list.is_whole)
+
+    def survey(self, rows: range, bands: Bands, sums: Floats) -> None:
+        self._list.survey(*self._pairs, rows.start, rows.stop, bands, sums)
 
     def excess_sums(self, rows: Integers, low: Floats, high: Floats) -> Floats:
-        sums = np.empty(self._y.shape[0])
-        self._kernels.listed_excess_sums(self._starts, *self._pairs, rows, low, high, sums)
+        sums = np.zeros(self._columns)
+        self._list.add_excess_sums(rows, low, high, sums)
         return sums

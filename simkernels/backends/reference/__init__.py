@@ -51,5 +51,5 @@ def whole_loss(z: Tensor, recipe: Recipe) -> None:
     """With the labels on the host, a loss is its terms one after another."""
 
 
-def pair_list(rows: int, y: Tensor, phi: Phi, capacity: int) -> None:
+def pair_list(x: Tensor, y: Tensor, phi: Phi, capacity: int) -> None:
     """Lists pay only where products are dear, which is on a CPU."""
