@@ -1,8 +1,8 @@
 # Each target builds .venv if it is missing, and the extension if it is stale.
 
 PYTHON ?= python3
-# The release that the published figures were measured with. Any from 2.10 on will do.
-TORCH ?= torch==2.13.0
+# The release that the tests are run with. Any later one will do.
+TORCH ?= torch==2.16.0
 VENV ?= .venv
 BIN := $(VENV)/bin
 SOURCES := setup.py $(wildcard csrc/*.cpp csrc/*.h csrc/kernels/*.h)

@@ -3,7 +3,6 @@
 #include <pybind11/numpy.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <functional>
@@ -150,23 +149,13 @@ PerClass per_class(py::handle weights, Classes classes) {
   return {entries<double>(py::reinterpret_borrow<py::array>(weights), {classes.count}), 0};
 }
 
-// At exit, Python before 3.14 unwinds a daemon thread that asks for the GIL, and unwinding through
-// a destructor or OpenMP aborts the process. So such a thread waits here, as it does from 3.14 on.
-void take_gil(PyThreadState* thread) {
-  try {
-    PyEval_RestoreThread(thread);
-  } catch (...) {
-    for (;;) pause();
-  }
-}
-
 struct WithoutGil {
   PyThreadState* const thread = PyEval_SaveThread();
-  ~WithoutGil() { take_gil(thread); }
+  ~WithoutGil() { PyEval_RestoreThread(thread); }
 };
 
 struct WithGil {
-  WithGil() { take_gil(PyGILState_GetThisThreadState()); }
+  WithGil() { PyEval_RestoreThread(PyGILState_GetThisThreadState()); }
   ~WithGil() { PyEval_SaveThread(); }
 };
 
@@ -369,7 +358,7 @@ void connect(const std::string& torch_library) {
   const auto find = [&](auto& function, const char* name) {
     void* address = library ? dlsym(library, name) : nullptr;
     if (!address)
-      throw py::import_error(std::string(name) + " is missing: torch 2.10 or newer is needed");
+      throw py::import_error(std::string(name) + " is missing: this torch is too old");
     function = reinterpret_cast<std::remove_reference_t<decltype(function)>>(address);
   };
   find(host.get_num_threads, "torch_get_num_threads");

@@ -7,20 +7,19 @@ backend plan its launches from the class sizes without waiting for the GPU again
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias, TypeVar, cast
+from typing import Any, cast
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-Labels: TypeAlias = Tensor | NDArray[Any] | Sequence[int] | Sequence[float] | Sequence[str]
-Integers: TypeAlias = NDArray[np.int64]
-Floats: TypeAlias = NDArray[np.float64]
+type Labels = Tensor | NDArray[Any] | Sequence[int] | Sequence[float] | Sequence[str]
+type Integers = NDArray[np.int64]
+type Floats = NDArray[np.float64]
 #: A float where the value is on the host already, since adding up tensors costs microseconds.
-Scalar: TypeAlias = Tensor | float
+type Scalar = Tensor | float
 
-_ByClass = TypeVar("_ByClass", bound=NDArray[Any] | float)
 
 IGNORED_LABEL = -100
 _FIT_INT64 = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool)
@@ -70,11 +69,11 @@ class Groups:
         places = other.labels.searchsorted(self.labels).clip(max=len(other) - 1)
         return np.where(other.labels[places] == self.labels, places, -1)
 
-    def select(self, by_class: _ByClass, other: "Groups") -> _ByClass:
+    def select[ByClass: NDArray[Any] | float](self, by_class: ByClass, other: "Groups") -> ByClass:
         """These classes' values for the classes of `other`, with 0 for one that is not here."""
         if other is self or not isinstance(by_class, np.ndarray):
             return by_class
-        return cast(_ByClass, np.append(by_class, 0)[other.places_in(self)])
+        return cast(ByClass, np.append(by_class, 0)[other.places_in(self)])
 
     def members(self, classes: Integers) -> Integers:
         """The rows of the listed classes, one class after another."""

@@ -7,7 +7,7 @@ Below, c is temperature / 0.07 and n_i is the size of row i's class.
 
 from abc import abstractmethod
 from functools import partial
-from typing import ClassVar, Literal, TypeAlias
+from typing import ClassVar, Literal
 
 import numpy as np
 import torch
@@ -26,7 +26,7 @@ from simkernels.similarity import Dot, Kind, Phi
 
 __all__ = ["FacilityLocation", "GraphCut", "LogDet"]
 
-Metric: TypeAlias = Literal["cosSim", "rbf", "euclidean"]
+type Metric = Literal["cosSim", "rbf", "euclidean"]
 
 _BASE_TEMPERATURE = 0.07
 _check_metric = checks.one_of("cosSim", "rbf", "euclidean")

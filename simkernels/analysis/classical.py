@@ -5,7 +5,7 @@ It works in float64 and returns a float64 tensor, with the classes in ascending 
 """
 
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import torch
@@ -25,7 +25,7 @@ from simkernels.ops.logdet import Namer, min_pivot, singular
 from simkernels.ops.reductions import reduce_blocks
 from simkernels.similarity import Kind, Phi, Similarity, check_similarity
 
-Embeddings: TypeAlias = Tensor | NDArray[Any]
+type Embeddings = Tensor | NDArray[Any]
 
 
 def within_class_variance(

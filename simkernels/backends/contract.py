@@ -17,7 +17,7 @@ except the blocks that it factors, and a `Batch.kept` of a few times the size of
 
 from collections.abc import Callable, Sequence
 from enum import IntEnum
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -100,7 +100,7 @@ class Matching(NamedTuple):
 
 
 #: A whole loss, for a backend that can take it with the labels on its device.
-Recipe: TypeAlias = LogMean | Volume | Contrast | Matching
+type Recipe = LogMean | Volume | Contrast | Matching
 
 
 class WholeLoss(Protocol):

@@ -1,7 +1,6 @@
 """Cuts work into pieces whose memory stays in proportion to the input."""
 
 from collections.abc import Callable, Iterator
-from typing import TypeAlias
 
 import numpy as np
 import torch
@@ -16,7 +15,7 @@ from simkernels.similarity import Phi
 CPU_ENTRIES, GPU_ENTRIES = 2**19, 2**25
 
 #: weigh(table [K, R], panel) gives a new table of weights, which count as constants.
-Weigh: TypeAlias = Callable[[Tensor, range], Tensor]
+type Weigh = Callable[[Tensor, range], Tensor]
 
 
 def piece_entries(rows: Tensor) -> int:

@@ -7,7 +7,7 @@ B the number of rows, K the number of classes, and D the width of the widest par
 import math
 from collections.abc import Callable, Sequence
 from itertools import accumulate
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -26,7 +26,7 @@ from simkernels.ciml.layers import (
 )
 from simkernels.ciml.missing import fill_missing
 
-EmbeddingLoss: TypeAlias = Callable[[Tensor, Tensor], Tensor]
+type EmbeddingLoss = Callable[[Tensor, Tensor], Tensor]
 
 # Posteriors start narrow, or their noise would drown the untrained means.
 LOG_VARIANCE_OFFSET = -2.0

@@ -1,15 +1,15 @@
 """What can be asked of any array, dense or sparse."""
 
 import math
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
-Array: TypeAlias = NDArray[Any]
-Matrix: TypeAlias = Any  # an Array, or a csr_array, for which SciPy has no types
-Arrays: TypeAlias = dict[str, Matrix]
+type Array = NDArray[Any]
+type Matrix = Any  # an Array, or a csr_array, for which SciPy has no types
+type Arrays = dict[str, Matrix]
 
 
 def dense(array: Matrix) -> Array:

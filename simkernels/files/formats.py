@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Iterable
 from pathlib import Path
-from typing import TypeAlias
 
 import pandas as pd
 
@@ -12,7 +11,7 @@ from simkernels.files.arrays import Arrays, stored
 from simkernels.files.source import Refusal, check_file, check_size, listed, naming
 from simkernels.files.tables import Table
 
-Content: TypeAlias = Table | Arrays
+type Content = Table | Arrays
 
 _ARRAYS = {
     **dict.fromkeys([".npy", ".npz"], binary.read_numpy),

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TypeAlias
 from unicodedata import normalize
 
 import numpy as np
@@ -14,7 +13,7 @@ from simkernels.files.arrays import Array, blanked, row_sums
 from simkernels.files.samples import Choices, Samples, View
 from simkernels.files.source import Refusal, listed
 
-Sources: TypeAlias = dict[Samples, Array]  # each sample's row in each file, or -1
+type Sources = dict[Samples, Array]  # each sample's row in each file, or -1
 
 _BY_POSITION = "To match the rows by position, name the ids with {ignore_columns}."
 

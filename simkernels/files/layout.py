@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from itertools import islice
-from typing import IO, NamedTuple, TypeAlias
+from typing import IO, NamedTuple
 
 import numpy as np
 
@@ -13,8 +13,8 @@ from simkernels.files import names
 from simkernels.files.cells import MISSING, holds_vector, is_number
 from simkernels.files.source import Refusal
 
-Rows: TypeAlias = list[list[str]]
-Opener: TypeAlias = Callable[[], IO[str]]
+type Rows = list[list[str]]
+type Opener = Callable[[], IO[str]]
 
 _FIRST_ROWS = 200
 _NO_SEPARATOR = "\x1f"

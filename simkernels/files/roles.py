@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import TypeAlias
 
 from simkernels.files import columns, names, parts, variables
 from simkernels.files.formats import Content, describe
@@ -12,8 +11,8 @@ from simkernels.files.samples import Choices, Purpose, Samples
 from simkernels.files.source import Refusal, listed, naming
 from simkernels.files.tables import Table
 
-Contents: TypeAlias = Mapping[Path, Content]
-Purposes: TypeAlias = Mapping[Path, Purpose]
+type Contents = Mapping[Path, Content]
+type Purposes = Mapping[Path, Purpose]
 
 
 def offers(content: Content, title: str) -> bool:

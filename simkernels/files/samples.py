@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from simkernels.files.arrays import Array, Matrix
 from simkernels.files.source import Refusal
 
 #: What a file is read for. Embeddings are one view, beside which anything else is left out.
-Purpose: TypeAlias = Literal["views", "embeddings", "labels"]
+type Purpose = Literal["views", "embeddings", "labels"]
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
@@ -12,7 +12,7 @@ from simkernels.files.arrays import Array, is_whole
 from simkernels.files.cells import MISSING, entries, holds_vector
 from simkernels.files.source import Refusal, listed
 
-Kind: TypeAlias = Literal["empty", "whole", "fractions", "text", "vectors", "objects"]
+type Kind = Literal["empty", "whole", "fractions", "text", "vectors", "objects"]
 
 # Digits with at most a sign, a currency, grouping or a short unit: meant as a number, if not one.
 _NUMBER_LIKE = r"\W*\d[\d\W]*(?:[eE][-+]?\d+)?[^\W\d_]{0,3}\W*"

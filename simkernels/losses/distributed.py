@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, ClassVar, Literal, TypeAlias
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 import torch
@@ -23,7 +23,7 @@ from simkernels.ops.outside_graph import outside_graph
 from simkernels.settings import Configured
 
 #: What a rank needs of the others to take its own rows' share. Each includes those before it.
-_Traffic: TypeAlias = Literal["sums", "rows", "gradients"]
+type _Traffic = Literal["sums", "rows", "gradients"]
 
 # By the bytes of an entry. On a GPU, a shard's products take the time of six float16 passes, where
 # a whole loss takes one in half precision and three in float32.

@@ -1,7 +1,7 @@
 """A loss's arguments as the user gave them, and how its sets of rows are compared."""
 
 from collections.abc import Callable, Sequence
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Literal, NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -19,7 +19,7 @@ from simkernels.batch import (
 
 #: The first set has the rows i. The columns j are all sets ("within"), the other sets ("across"),
 #: or keys and then negatives ("paired"), where key i is the one positive of row i.
-Pairing: TypeAlias = Literal["within", "across", "paired"]
+type Pairing = Literal["within", "across", "paired"]
 
 _NAMES = (("embeddings", "labels"), ("ref_emb", "ref_labels"))
 

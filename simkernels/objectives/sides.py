@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from typing import TypeVar
 
 import numpy as np
 import torch
@@ -14,8 +13,6 @@ from simkernels.batch import Batch, Groups, Scalar, group, upload
 from simkernels.objectives.call import Call
 from simkernels.ops.reductions import weighted_total
 from simkernels.similarity import Phi
-
-_Part = TypeVar("_Part", Tensor, Scalar)
 
 
 class Sides(Batch):
@@ -50,7 +47,7 @@ class Sides(Batch):
     def grads(self) -> list[Tensor]:
         return [side.grad for side in (self, *self.others) if side.grad is not None]
 
-    def total(self, part: _Part) -> _Part:
+    def total[Part: (Tensor, Scalar)](self, part: Part) -> Part:
         """The sum over shards. Every shard must ask for it, whatever rows it has."""
         if self.shard is None:
             return part

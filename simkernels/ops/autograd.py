@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,11 +11,11 @@ from torch.autograd import forward_ad
 from simkernels import backends
 from simkernels.backends.failures import LaunchError, warn_of_fallback
 
-Grads: TypeAlias = Sequence[Tensor | None]
+type Grads = Sequence[Tensor | None]
 #: A result, pullback(upstream, *saved) which gives each input's gradient, and those saved tensors.
-Result: TypeAlias = tuple[Tensor, Callable[..., Grads], Sequence[Tensor | None]]
+type Result = tuple[Tensor, Callable[..., Grads], Sequence[Tensor | None]]
 #: forward(wants_grad, *inputs)
-Forward: TypeAlias = Callable[..., Result]
+type Forward = Callable[..., Result]
 
 _NOTHING = contextlib.nullcontext()
 

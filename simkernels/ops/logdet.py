@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import TypeAlias
 
 import numpy as np
 import torch
@@ -19,7 +18,7 @@ from simkernels.similarity import Kind, Phi, Similarity, check_similarity, refus
 MAX_BLOCK_ROWS = 16_384
 
 #: Names a block, by its index, in an error.
-Namer: TypeAlias = Callable[[int], str]
+type Namer = Callable[[int], str]
 
 
 def min_pivot(dtype: torch.dtype, size: int) -> float:

@@ -2,12 +2,8 @@
 
 import functools
 from collections.abc import Callable
-from typing import ParamSpec, TypeVar
 
 import torch
-
-_P = ParamSpec("_P")
-_R = TypeVar("_R")
 
 _NOT_IN_ONE_GRAPH = (
     "simkernels runs this call outside the graph. Only its losses and scalar measures, with the "
@@ -15,17 +11,19 @@ _NOT_IN_ONE_GRAPH = (
 )
 
 
-def outside_graph(function: Callable[_P, _R], reason: str = _NOT_IN_ONE_GRAPH) -> Callable[_P, _R]:
+def outside_graph[**P, R](
+    function: Callable[P, R], reason: str = _NOT_IN_ONE_GRAPH
+) -> Callable[P, R]:
     """Makes torch.compile break its graph around `function`, and not trace it.
 
     Applying torch.compiler.disable at import would load the compiler for every user.
     """
 
-    def call(*args: _P.args, **kwargs: _P.kwargs) -> _R:
+    def call(*args: P.args, **kwargs: P.kwargs) -> R:
         if not torch.compiler.is_compiling():
             return function(*args, **kwargs)
         torch._dynamo.graph_break(msg=reason)
-        result: _R = torch.compiler.disable(function)(*args, **kwargs)
+        result: R = torch.compiler.disable(function)(*args, **kwargs)
         return result
 
     # The compiler counts recompiles by code object, so the wrapped functions must not share one.

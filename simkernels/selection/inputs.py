@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,8 +16,8 @@ from simkernels.functions import SetFunction
 from simkernels.functions.gains import pieces
 from simkernels.selection.peers import Peers
 
-Rows: TypeAlias = Tensor | NDArray[Any] | Sequence[Any]
-_Source: TypeAlias = Tensor | NDArray[Any]
+type Rows = Tensor | NDArray[Any] | Sequence[Any]
+type _Source = Tensor | NDArray[Any]
 
 
 class Inputs(NamedTuple):

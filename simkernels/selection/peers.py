@@ -2,14 +2,12 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from numpy.typing import NDArray
 from torch import Tensor
-
-_Item = TypeVar("_Item")
 
 
 class Peers:
@@ -34,7 +32,7 @@ class Peers:
         dist.all_gather(list(parts), part, self.group)
         return parts.numpy(force=True)
 
-    def gather_objects(self, own: _Item) -> list[_Item]:
+    def gather_objects[Item](self, own: Item) -> list[Item]:
         items = [own] * self.size
         if self.size > 1:
             dist.all_gather_object(items, own, self.group)

@@ -6,7 +6,7 @@ and what that changes is allowed for.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,7 +15,7 @@ from simkernels.backends import on_backend
 from simkernels.backends.precision import allows_tf32
 
 #: A call's arguments. It is differentiated in the tensors among them, and the first is one.
-Inputs: TypeAlias = Sequence[Any]
+type Inputs = Sequence[Any]
 
 _MARGIN = 4  # on the change that was seen
 _TINY = 1e-30  # a GPU may flush what is near float32's smallest numbers to zero

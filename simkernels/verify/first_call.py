@@ -6,7 +6,6 @@ One that fails the check, or whose kernels later cannot start, runs on `referenc
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
@@ -19,11 +18,10 @@ from simkernels.batch import is_capturing
 from simkernels.verify.comparison import Inputs, converted, expect, outcome, shaken
 
 #: A call's name and the class of its set function, if any: whatever decides the kernels it runs.
-Name: TypeAlias = tuple[str, type | None]
+type Name = tuple[str, type | None]
 #: A differentiable form of the call, and a sample of its arguments.
-Trial: TypeAlias = tuple[Callable[..., Tensor], Inputs]
-_Key: TypeAlias = tuple[Name, torch.dtype, torch.device, bool]
-_Result = TypeVar("_Result")
+type Trial = tuple[Callable[..., Tensor], Inputs]
+type _Key = tuple[Name, torch.dtype, torch.device, bool]
 
 # A batch may show nothing, as when it is not finite. After this many the kernels are trusted.
 MAX_ATTEMPTS = 3
@@ -36,9 +34,9 @@ class _Fault(Exception):
     """The kernels failed the check, in the way that its text says."""
 
 
-def checked(
-    name: Name, z: Tensor, run: Callable[[], _Result], trial: Callable[[], Trial]
-) -> _Result:
+def checked[Result](
+    name: Name, z: Tensor, run: Callable[[], Result], trial: Callable[[], Trial]
+) -> Result:
     """run(), a call on the rows `z`, on a backend that gets its trial right."""
     key = (name, z.dtype, z.device, allows_tf32())
     is_trusted = _is_trusted.get(key)

@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Hashable
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-Label: TypeAlias = str | int | float | bool
+type Label = str | int | float | bool
 
 
 def plain(label: Any, index: int = 0) -> Label:

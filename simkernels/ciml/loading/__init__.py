@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Literal, TypeAlias
+from typing import Literal
 
 import numpy as np
 from scipy import sparse
@@ -21,7 +21,7 @@ from simkernels.files.tables import Table
 
 __all__ = ["Views", "load_views"]
 
-File: TypeAlias = str | os.PathLike[str]
+type File = str | os.PathLike[str]
 
 
 @dataclass(frozen=True, eq=False, repr=False)

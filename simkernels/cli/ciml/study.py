@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from itertools import product
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from rich import box
@@ -18,7 +18,6 @@ from simkernels.ciml.baselines import MOST_SVM_ROWS, SVM, baselines
 from simkernels.cli.output import plain_console, say
 from simkernels.files.arrays import Array
 
-Item = TypeVar("Item")
 _COLUMNS = ("accuracy", "precision", "F1", "CKA")
 
 
@@ -77,7 +76,7 @@ class Study:
         return clone(self.classifier).set_params(**changes)
 
 
-def _progress(items: Sequence[Item], title: str) -> Iterable[Item]:
+def _progress[Item](items: Sequence[Item], title: str) -> Iterable[Item]:
     console = plain_console(stderr=True)
     return track(items, title, console=console, transient=True, disable=not console.is_terminal)
 

@@ -1,7 +1,7 @@
 """The launches that visit pairs of rows, and the products of their panels of weights."""
 
 import itertools
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,7 +15,7 @@ from simkernels.backends.triton.losses.product import add_panel
 from simkernels.backends.triton.losses.rows import PackedRows
 
 #: The rows and the columns of one launch.
-Block: TypeAlias = tuple[range, range]
+type Block = tuple[range, range]
 
 
 class Walks:
