@@ -151,7 +151,7 @@ class GraphCut(_PairLoss):
         shifts = upload(shift * terms, values)
         sums = values + shifts  # P and Q
         if self.is_cf:
-            weights = (sizes > 1) / (sizes - 1).clip(1) / max((sizes > 1).sum(), 1)
+            weights = (sizes > 1) / (sizes - 1).clip(1) / max(int((sizes > 1).sum()), 1)
             slopes = upload(c * self.lamda * np.array([0 * weights, weights]), values)
             return sums[1].dot(slopes[1]), slopes
         # Between far classes an RBF sum underflows, and its row would be left out.

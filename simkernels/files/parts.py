@@ -18,7 +18,8 @@ _SPLIT = re.compile(r"[_.]?(?:(train)(?:ing)?|(val)(?:id(?:ation)?)?(?!u)|(test)
 
 def split(arrays: Arrays, choices: Choices) -> list[Arrays]:
     """The training, validation and test parts under common names, or else the file as one part."""
-    parts, shared = [Arrays(), Arrays(), Arrays()], {}
+    parts: list[Arrays] = [{}, {}, {}]
+    shared: Arrays = {}
     for name, array in arrays.items():
         if found := _SPLIT.search(name):
             plain = (name[: found.start()] + name[found.end() :]).strip("_.")

@@ -165,10 +165,10 @@ class _GuessedGains(LazyGains):
         column = on_host(task.similarities(task.rows[pick : pick + 1], self.cover.rows))[0]
         self.rise = self.cover.add(pick, column)
         self.scale = self.cover.scale
-        _, *changes = self._sample.add(pick, column[self._places])
+        rise = self._sample.add(pick, column[self._places])
         if was_empty:
             return self._start_afresh()
-        self._sampled_gains -= task.excess_sums(self._sample.rows, *changes)
+        self._sampled_gains -= task.excess_sums(self._sample.rows, *rise[1:])
         self._start_step()
 
     def _start_afresh(self) -> None:
@@ -190,8 +190,9 @@ class _GuessedGains(LazyGains):
 
     def exact(self, chosen: Integers) -> Floats:
         self._checked += len(chosen)
-        self._known[chosen] = self.cover.gains(self.task, take(self.task.candidates, chosen))
-        return self._known[chosen]
+        gains = self.cover.gains(self.task, take(self.task.candidates, chosen))
+        self._known[chosen] = gains
+        return gains
 
     def sharpen(self, totals: Floats, least: float) -> bool:
         before, self._best = self._best, totals.max(where=~self.is_bound, initial=-math.inf)

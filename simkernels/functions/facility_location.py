@@ -114,7 +114,8 @@ class FacilityLocation(SetFunction):
         own: Floats | float = 0.0  # the part of a gain that no pick changes
         if query is not None and self.mi == "flqmi":
             own = task.nearest(task.candidates, query)[0] + task.similarity.shift
-            query, covered = None, query
+            covered = query
+            query = None
         count = covered.shape[0]
         caps = np.full(count, np.inf) if query is None else task.nearest(covered, query)[0]
         reached = np.full(count, -np.inf)

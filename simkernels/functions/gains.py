@@ -195,10 +195,12 @@ class LazyGains(SummedGains):
         if not self.is_bound[totals >= least].any():
             return False
         settled = totals.max(where=~self.is_bound, initial=-math.inf)
-        rivals = np.count_nonzero(self.is_bound & (totals >= min(least, settled)))
+        rivals = int(np.count_nonzero(self.is_bound & (totals >= min(least, settled))))
         chosen, count = self.is_bound.nonzero()[0], min(self._batch, max(rivals, FEW_COLUMNS))
-        if len(chosen) > count:
-            chosen = chosen[np.argpartition(totals[chosen], -count)[-count:]]
+        if len(chosen) > count:  # among equals the first rows, which would be picked first
+            bounds = totals[chosen]
+            last = np.partition(bounds, -count)[-count]
+            chosen = np.append(chosen[bounds > last], chosen[bounds == last])[:count]
         self.values[chosen] = self.exact(chosen)
         self.is_bound[chosen], self._batch = False, min(2 * self._batch, 2**13)
         return True

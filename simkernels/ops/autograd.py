@@ -50,7 +50,7 @@ def differentiable(forward: Forward, *inputs: Tensor) -> Tensor:
         )
     # Decided here, since ctx.needs_input_grad stays true under no_grad.
     if torch.is_grad_enabled() and torch._C._any_requires_grad(*inputs):
-        result: Tensor = _WithPullback.apply(forward, *inputs)  # type: ignore[no-untyped-call]
+        result: Tensor = _WithPullback.apply(forward, *inputs)
         return result
     return forward(False, *inputs)[0]
 
