@@ -8,14 +8,15 @@ from __future__ import annotations
 
 import argparse
 import importlib.util
-import resource
+import json
 import statistics
+import subprocess
+import sys
 import tempfile
 import time
-from collections.abc import Callable
 from multiprocessing import get_context
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -25,11 +26,13 @@ import simkernels as sk
 from benchmarks import selection_peers as peers
 from benchmarks.accuracy_tasks import read_fashion
 from benchmarks.report import table
-from benchmarks.selection_peers import Array
+from benchmarks.selection_peers import Array, Run, timed
 
 RBF = sk.RBF(0.7)
 COVER, CUT, VOLUME = sk.FacilityLocation(RBF), sk.GraphCut(RBF), sk.LogDet(RBF, jitter=1.0)
 DEFAULT = sk.FacilityLocation(sk.Cosine())
+# What a peer is allowed for its imports and its first call.
+STARTING_SECONDS = 10
 LIBRARIES = ("apricot", "submodlib")
 # Each with the argument that gets 100 further rows, and its peers.
 CASES: dict[str, tuple[sk.SetFunction, str, tuple[str, ...]]] = {
@@ -45,13 +48,6 @@ CASES: dict[str, tuple[sk.SetFunction, str, tuple[str, ...]]] = {
     "LogDet, query": (VOLUME, "query", ("submodlib",)),
     "LogDet, given": (VOLUME, "given", ("submodlib",)),
 }
-
-
-class Run(NamedTuple):
-    picks: Array
-    seconds: float
-    cpu_seconds: float
-    extra_bytes: int
 
 
 def components(folder: Path) -> Array:
@@ -77,55 +73,51 @@ def ours(f: sk.SetFunction, rows: Array, k: int, **arguments: Any) -> Array:
     return sk.select(rows, k, f, **arguments).indices.numpy()
 
 
-def _peak_bytes() -> int:
-    return 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-
-
-def _run(
-    method: Callable[..., Array], f: Any, path: Path, count: int, k: int, arguments: dict[str, Any]
-) -> Run:
+def _run(f: sk.SetFunction, path: Path, count: int, arguments: dict[str, Any]) -> Run:
     rows = first_rows(path, count)
     if store := arguments.pop("store", None):
         torch.set_num_threads(1)
         rank, size = arguments.pop("rank")
         dist.init_process_group("gloo", store, world_size=size, rank=rank)
         rows, arguments["group"] = np.array_split(rows, size)[rank], dist.group.WORLD
-    method(f, rows[:300], 5, **arguments)  # apricot compiles here
-    before, start, cpu_start = _peak_bytes(), time.perf_counter(), time.process_time()
-    picks = method(f, rows, k, **arguments)
-    seconds, cpu_seconds = time.perf_counter() - start, time.process_time() - cpu_start
-    return Run(picks, seconds, cpu_seconds, _peak_bytes() - before)
+    return timed(ours, f, rows, 1000, **arguments)
 
 
 class Bench:
-    def __init__(self, path: Path, patience: float) -> None:
+    def __init__(self, path: Path, patience: float, submodlib_python: str | None) -> None:
         self.path, self.patience = path, patience
+        self.pythons = dict.fromkeys(["lazy_cover", "fast_volume"], sys.executable)
+        self.pythons |= {"apricot": sys.executable} if importlib.util.find_spec("apricot") else {}
+        self.pythons |= {"submodlib": submodlib_python} if submodlib_python else {}
 
-    def run(
-        self, method: Callable[..., Array], f: Any, count: int, k: int, **arguments: Any
-    ) -> Run | None:
-        """None for a peer that takes too long."""
+    def own(self, f: sk.SetFunction, count: int, **arguments: Any) -> Run:
         with get_context("forkserver").Pool(1) as pool:
-            job = pool.apply_async(_run, (method, f, self.path, count, k, arguments))
-            job.wait(None if method is ours else self.patience)
-            return job.get() if job.ready() else None
+            return pool.apply(_run, (f, self.path, count, arguments))
 
-    def own(self, f: Any, count: int, k: int, **arguments: Any) -> Run:
-        run = self.run(ours, f, count, k, **arguments)
-        assert run is not None
-        return run
+    def peer(self, method: str, f: Any, **arguments: Array) -> Run | None:
+        """None if it takes too long."""
+        inputs = self.path.with_name("inputs.npz")
+        np.savez(inputs, rows=first_rows(self.path, 20_000), k=1000, **arguments)
+        settings = {name: getattr(f, name, None) for name in ("lam", "jitter", "mi")}
+        settings |= {"name": type(f).__name__, "tau": f.similarity.tau}
+        command = [self.pythons[method], "-P", peers.__file__, method, json.dumps(settings), inputs]
+        try:
+            output = subprocess.check_output(command, timeout=self.patience + STARTING_SECONDS)
+        except subprocess.TimeoutExpired:
+            return None
+        return Run(*json.loads(output.splitlines()[-1]))
 
     def against_peers(self, name: str) -> dict[str, str]:
         f, role, methods = CASES[name]
         arguments = {role: np.load(self.path)[-100:]} if role else {}
-        own = self.own(f, 20_000, 1000, **arguments)
+        own = self.own(f, 20_000, **arguments)
         row = {"Case": name, "ours": f"{own.seconds:.2f} s, {own.extra_bytes / 1e9:.2f} GB"}
         row |= dict.fromkeys([*LIBRARIES, "NumPy"], "")
         for method in methods:
-            if method in LIBRARIES and not importlib.util.find_spec(method):
+            if method not in self.pythons:
                 continue
             cell = f"over {self.patience:.0f} s"
-            if run := self.run(getattr(peers, method), f, 20_000, 1000, **arguments):
+            if run := self.peer(method, f, **arguments):
                 shared = len(np.intersect1d(run.picks, own.picks)) / len(own.picks)
                 cell = f"**{run.seconds / own.seconds:.1f}×**, {run.extra_bytes / 1e9:.1f} GB"
                 cell += f", {shared:.0%}"
@@ -133,7 +125,7 @@ class Bench:
         return row
 
     def large(self, count: int, exact: bool) -> dict[str, str]:
-        run = self.own(DEFAULT, count, 1000, exact=exact)
+        run = self.own(DEFAULT, count, exact=exact)
         memory = f"{run.extra_bytes / (count * 512):.1f} times the input's memory"
         case = f"N = {count:,}" + ", `exact=False`" * (not exact)
         return {"Case": case, "Result": f"{run.seconds:.1f} s, in {memory}"}
@@ -160,7 +152,7 @@ class Bench:
             store = self.path.with_name(f"store_{count}_{size}").as_uri()
             jobs = [{"store": store, "rank": (rank, size)} for rank in range(size)]
             with get_context("forkserver").Pool(size) as pool:
-                calls = [(ours, DEFAULT, self.path, count, 1000, job) for job in jobs]
+                calls = [(DEFAULT, self.path, count, job) for job in jobs]
                 return pool.starmap(_run, calls, chunksize=1)
 
         (one,), four = world(1), world(4)
@@ -175,10 +167,11 @@ def main() -> None:
     parser.add_argument("--fashion-dir", type=Path, default="/usr/share/datasets/fashion-mnist")
     parser.add_argument("--only", default="", help="text that a case's name must contain")
     parser.add_argument("--patience", type=float, default=90, help="seconds to wait for a peer")
+    parser.add_argument("--submodlib-python", help="a Python 3.12 that has submodlib-py 0.0.3")
     options = parser.parse_args()
     get_context("forkserver").set_forkserver_preload(["simkernels"])
     with tempfile.TemporaryDirectory() as folder:
-        bench = Bench(Path(folder, "rows.npy"), options.patience)
+        bench = Bench(Path(folder, "rows.npy"), options.patience, options.submodlib_python)
         np.save(bench.path, components(options.fashion_dir))
         with_peers = {f"peers {name}": (bench.against_peers, name) for name in CASES}
         alone = {

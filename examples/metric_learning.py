@@ -1,42 +1,32 @@
-"""Our loss beside one of pytorch-metric-learning's, with its sampler and its trainer.
+"""Our loss beside one of pytorch-metric-learning's, with its sampler and its miner.
 
 pip install pytorch-metric-learning
 python examples/metric_learning.py
 """
 
-import numpy as np
 import torch
-from pytorch_metric_learning import losses, miners, samplers, trainers
+from pytorch_metric_learning import losses, miners, samplers
 from sklearn.datasets import load_digits
 from sklearn.neighbors import NearestCentroid
 from torch import nn
-from torch.utils.data import TensorDataset
+from torch.utils.data import DataLoader, TensorDataset
 
 import simkernels as sk
 
 torch.manual_seed(0)
-np.random.seed(0)  # for the sampler
 device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 pixels, digits = load_digits(return_X_y=True)
 x, y = torch.tensor(pixels / 16, dtype=torch.float32), torch.tensor(digits)
 train, test = torch.randperm(len(x)).split(1200)
 
 model = nn.Sequential(nn.Linear(64, 128), nn.ReLU(), nn.Linear(128, 32)).to(device)
-# Our losses score whole classes, so the miner goes to the triplet loss alone.
-loss_fn = losses.MultipleLosses(
-    {"cover": sk.FacilityLocationLoss(), "triplet": losses.TripletMarginLoss()},
-    miners={"triplet": miners.BatchHardMiner()},
+optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
+cover, triplet, miner = (
+    sk.FacilityLocationLoss(),
+    losses.TripletMarginLoss(),
+    miners.BatchHardMiner(),
 )
-trainer = trainers.MetricLossOnly(
-    models={"trunk": model},
-    optimizers={"trunk_optimizer": torch.optim.AdamW(model.parameters(), lr=3e-3)},
-    batch_size=80,
-    loss_funcs={"metric_loss": loss_fn},
-    dataset=TensorDataset(x[train], y[train]),
-    sampler=samplers.MPerClassSampler(y[train], m=8, batch_size=80, length_before_new_iter=12_000),
-    data_device=device,
-    dataloader_num_workers=0,
-)
+sampler = samplers.MPerClassSampler(y[train], m=8, batch_size=80, num_batches=150)
 
 
 @torch.no_grad()
@@ -46,5 +36,10 @@ def accuracy() -> float:
 
 
 print(f"accuracy before: {accuracy():.3f}")
-trainer.train()
+for pixels, labels in DataLoader(TensorDataset(x[train], y[train]), batch_sampler=sampler):
+    z, labels = model(pixels.to(device)), labels.to(device)
+    optimizer.zero_grad()
+    # Our losses score whole classes, so the miner serves the triplet loss alone.
+    (cover(z, labels) + triplet(z, labels, miner(z, labels))).backward()
+    optimizer.step()
 print(f"accuracy after: {accuracy():.3f}")

@@ -8,8 +8,7 @@ import pytest
 import torch
 from batches import generator, randn
 from pytorch_metric_learning.distances import CosineSimilarity
-from pytorch_metric_learning.utils.accuracy_calculator import AccuracyCalculator
-from pytorch_metric_learning.utils.inference import CustomKNN
+from pytorch_metric_learning.evaluation import AccuracyCalculator, CustomKNN
 from sklearn.metrics import balanced_accuracy_score
 from torch.nn.functional import normalize
 

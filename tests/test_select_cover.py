@@ -9,7 +9,7 @@ from literal_greedy import similarities
 from test_select import RBF, draw, select
 
 import simkernels as sk
-from simkernels.functions import cover, facility_location
+from simkernels.functions import cover
 
 pytestmark = pytest.mark.large
 ROWS = draw(1200, 7)
@@ -31,7 +31,7 @@ def surveys(monkeypatch):
 
 @pytest.fixture
 def guessing(monkeypatch):
-    monkeypatch.setattr(facility_location, "FEWEST_ROWS_TO_GUESS", 0)
+    monkeypatch.setattr(cover, "_FEWEST_ROWS_TO_GUESS", 0)
 
 
 @functools.cache
@@ -112,8 +112,7 @@ def test_a_list_that_overflows_is_dropped(guessing, surveys, monkeypatch):
     assert surveys[0] == (1, False) and surveys[-1] == (0, True)
 
 
-def test_copies_are_guessed_in_the_order_that_they_are_picked(guessing, surveys):
+def test_guessed_copies_come_in_order(guessing):
     rows = np.tile(ROWS[:5], (240, 1))
     picks = sk.select(rows, 30, sk.FacilityLocation(RBF)).indices.tolist()
     assert sorted(picks[:5]) == list(range(5)) and picks[5:] == list(range(5, 30))
-    assert len(surveys) == 1

@@ -22,8 +22,8 @@ from simkernels.functions.gains import PIECE_ROWS, LazyGains, Task, on_host, tak
 _PAIRS_PER_ENTRY, _MOST_PAIRS = 3, 2**27
 # Fewer pairs than this take less time to visit again than to list.
 _FEWEST_PAIRS = 2**20
-#: With fewer rows, guessing takes longer than the passes that it saves.
-FEWEST_ROWS_TO_GUESS = 4096
+# With fewer rows, guessing takes longer than the passes that it saves.
+_FEWEST_ROWS_TO_GUESS = 4096
 # A guess samples one row in so many, and checks at most one candidate in so many against all rows.
 _SAMPLED, _CHECKED = 16, 16
 # A candidate is checked if this many standard errors would lift its estimate to the best gain.
@@ -82,6 +82,8 @@ class Surveyor:
         self._capacity = min(_PAIRS_PER_ENTRY * entries, _MOST_PAIRS, self._pairs // 16)
         #: Whether a survey is possible, and could repay its cost.
         self.is_of_use = self._pairs >= _FEWEST_PAIRS and self._empty_list(0) is not None
+        #: False once a sample has often failed to tell the candidates apart.
+        self.may_guess = cover.rows is task.rows and count >= _FEWEST_ROWS_TO_GUESS
 
     def would_fit(self, cover: Cover) -> bool:
         """Whether a sample says that the pairs above this cover fit in a list."""
@@ -100,7 +102,8 @@ class Surveyor:
             gains.add(pick)
             rises.append(gains.rise)
             fits = task.agree(self.would_fit(gains.cover))
-            if fits or len(rises) == most or not task.agree(4 * gains.doubts <= len(rises)):
+            self.may_guess = task.agree(gains.doubts < max(2, len(rises) / 5))
+            if fits or len(rises) == most or not self.may_guess:
                 break
         return rises, fits
 
@@ -146,7 +149,7 @@ class _GuessedGains(LazyGains):
     """Likely bounds from a sample of the rows, and exact gains for the candidates at the top."""
 
     first_batch = 64
-    #: The steps at which the sample could not tell the candidates apart.
+    #: The steps at which there were too many candidates to check.
     doubts = 0
 
     def __init__(self, task: Task, cover: Cover, seed: int) -> None:
@@ -186,7 +189,7 @@ class _GuessedGains(LazyGains):
             self._known, self._weight * (self._sampled_gains + _ERRORS * error)
         )
         self.set_bounds(np.ones(len(self.values), bool))
-        self._checked, self._best = 0, -math.inf
+        self._checked = 0
 
     def exact(self, chosen: Integers) -> Floats:
         self._checked += len(chosen)
@@ -195,11 +198,8 @@ class _GuessedGains(LazyGains):
         return gains
 
     def sharpen(self, totals: Floats, least: float) -> bool:
-        before, self._best = self._best, totals.max(where=~self.is_bound, initial=-math.inf)
         if self._checked * _CHECKED < len(totals) or not self.is_bound[totals >= least].any():
             return super().sharpen(totals, least)
-        # Out of checks. If the last ones found a better candidate, so might the next.
-        self.values[self.is_bound] = -math.inf
-        self.doubts += bool(self._best > before)
+        self.values[self.is_bound], self.doubts = -math.inf, self.doubts + 1
         self.set_bounds(np.zeros(len(totals), bool))
         return True

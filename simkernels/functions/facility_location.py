@@ -13,7 +13,7 @@ from simkernels.backends.contract import PairList, PairWeights, Reduction
 from simkernels.backends.panels import Weigh
 from simkernels.batch import Batch, Floats, Scalar, upload
 from simkernels.functions.base import SetFunction
-from simkernels.functions.cover import FEWEST_ROWS_TO_GUESS, Cover, Rise, Surveyor
+from simkernels.functions.cover import Cover, Rise, Surveyor
 from simkernels.functions.gains import Columns, Gains, SummedGains, Task, on_host
 from simkernels.ops.matches import Matches, best_matches
 from simkernels.ops.reductions import reduce_blocks, sum_over_panels, summed_minima, table_total
@@ -179,10 +179,7 @@ class _CoverGains(SummedGains):
         self._surveyor = Surveyor(task, self._cover)
         self._list: PairList | None = None
         self._foreseen: list[tuple[Rise, Floats]] = []  # with the gains after each
-        self._guesses = _MOST_GUESSES * (
-            covered is task.rows and len(covered) >= FEWEST_ROWS_TO_GUESS
-        )
-        self._step = self._next_try = 0
+        self._step = self._next_try = self._guesses = 0
         self._fresh_gain = math.inf
         is_summed = is_empty and cover.caps[0] == math.inf
         if (is_summed and task.similarity.phi.has_closed_sums) or not self._foresee():
@@ -224,11 +221,12 @@ class _CoverGains(SummedGains):
 
     def _foresee(self) -> bool:
         """Finds the gains now and after each of the likely next picks, if that is worth a try."""
-        task, steps = self.task, self.task.picks - 1 - self._step
-        if not (self._guesses and steps and task.agree(self._surveyor.is_of_use)):
+        steps, surveyor = self.task.picks - 1 - self._step, self._surveyor
+        is_wanted = steps and self._guesses < _MOST_GUESSES and surveyor.may_guess
+        if not (is_wanted and self.task.agree(surveyor.is_of_use)):
             return False
-        self._guesses -= 1
-        rises, fits = self._surveyor.guess(steps, seed=self._step)
+        self._guesses += 1
+        rises, fits = surveyor.guess(steps, seed=self._step)
         self._survey(rises, fits and len(rises) < steps)
         return True
 

@@ -35,6 +35,14 @@ def take(rows: Tensor, indices: Integers) -> Tensor:
     return rows.index_select(0, upload(indices, rows))
 
 
+def largest(values: Floats, count: int) -> Integers:
+    """Where so many of the largest are. Among equals the first count, as they are picked first."""
+    if count >= len(values):
+        return np.arange(len(values))
+    last = np.partition(values, -count)[-count]
+    return np.append((values > last).nonzero()[0], (values == last).nonzero()[0])[:count]
+
+
 def on_host(values: Tensor) -> Floats:
     return values.numpy(force=True).astype(np.float64)
 
@@ -197,10 +205,7 @@ class LazyGains(SummedGains):
         settled = totals.max(where=~self.is_bound, initial=-math.inf)
         rivals = int(np.count_nonzero(self.is_bound & (totals >= min(least, settled))))
         chosen, count = self.is_bound.nonzero()[0], min(self._batch, max(rivals, FEW_COLUMNS))
-        if len(chosen) > count:  # among equals the first rows, which would be picked first
-            bounds = totals[chosen]
-            last = np.partition(bounds, -count)[-count]
-            chosen = np.append(chosen[bounds > last], chosen[bounds == last])[:count]
+        chosen = chosen[largest(totals[chosen], count)]
         self.values[chosen] = self.exact(chosen)
         self.is_bound[chosen], self._batch = False, min(2 * self._batch, 2**13)
         return True

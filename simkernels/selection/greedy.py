@@ -7,7 +7,7 @@ import numpy as np
 
 from simkernels.batch import Floats, Integers
 from simkernels.functions import SetFunction
-from simkernels.functions.gains import Gains, Task
+from simkernels.functions.gains import Gains, Task, largest
 from simkernels.selection.peers import Peers
 
 
@@ -25,9 +25,9 @@ def greedy(
         if count >= len(task.rows):
             return np.arange(len(task.rows))
         each = -(-count // peers.size)
-        best = np.argpartition(totals, -each)[-each:] if each < len(totals) else slice(None)
+        best = largest(totals, each)
         others = peers.gather(np.resize(np.append(places[best], pick), each)).ravel()
-        return np.append(pick, others[others != pick][1 - count :])
+        return np.append(pick, others[others != pick][: count - 1])
 
     def rehearse(gains: Gains) -> Iterator[int]:
         return (pick for pick, _ in _picks(gains, places, offsets.copy(), totals.copy(), peers))
