@@ -24,7 +24,7 @@ _PAIRS_PER_ENTRY, _MOST_PAIRS = 3, 2**27
 _FEWEST_PAIRS = 2**20
 # With fewer rows, guessing takes longer than the passes that it saves.
 _FEWEST_ROWS_TO_GUESS = 4096
-# A guess samples one row in so many, and checks at most one candidate in so many against all rows.
+# A guess samples one row in so many, and at first checks one candidate in so many, at most.
 _SAMPLED, _CHECKED = 16, 16
 # A candidate is checked if this many standard errors would lift its estimate to the best gain.
 _ERRORS = 2.8
@@ -151,6 +151,7 @@ class _GuessedGains(LazyGains):
     first_batch = 64
     #: The steps at which there were too many candidates to check.
     doubts = 0
+    _steps = 0
 
     def __init__(self, task: Task, cover: Cover, seed: int) -> None:
         super().__init__(task)
@@ -189,7 +190,7 @@ class _GuessedGains(LazyGains):
             self._known, self._weight * (self._sampled_gains + _ERRORS * error)
         )
         self.set_bounds(np.ones(len(self.values), bool))
-        self._checked = 0
+        self._checked, self._steps = 0, self._steps + 1
 
     def exact(self, chosen: Integers) -> Floats:
         self._checked += len(chosen)
@@ -198,7 +199,9 @@ class _GuessedGains(LazyGains):
         return gains
 
     def sharpen(self, totals: Floats, least: float) -> bool:
-        if self._checked * _CHECKED < len(totals) or not self.is_bound[totals >= least].any():
+        # The longer the guess, the more a wrong pick would waste.
+        most = len(totals) / _CHECKED * max(1, self._steps / 6)
+        if self._checked < most or not self.is_bound[totals >= least].any():
             return super().sharpen(totals, least)
         self.values[self.is_bound], self.doubts = -math.inf, self.doubts + 1
         self.set_bounds(np.zeros(len(totals), bool))

@@ -25,7 +25,11 @@ def greedy(
         if count >= len(task.rows):
             return np.arange(len(task.rows))
         each = -(-count // peers.size)
-        best = largest(totals, each)
+        best = np.sort(largest(totals, 8 * each))
+        # Of rows that tie, as copies do, the first spoils the others.
+        is_copy = np.ones(len(best), bool)
+        is_copy[np.unique(totals[best], return_index=True)[1]] = False
+        best = best[np.lexsort((-totals[best], is_copy))[:each]]
         others = peers.gather(np.resize(np.append(places[best], pick), each)).ravel()
         return np.append(pick, others[others != pick][: count - 1])
 

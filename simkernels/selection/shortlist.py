@@ -1,4 +1,4 @@
-"""The candidates of an approximate selection: a typical row of each of many clusters."""
+"""The candidates of an approximate selection: the most typical rows of each of many clusters."""
 
 from dataclasses import replace
 
@@ -12,26 +12,27 @@ from simkernels.functions.gains import Task, on_host, pieces, take
 from simkernels.selection.peers import Peers
 from simkernels.similarity import Kind, Phi
 
-ROUNDS = 2
+# Greedy picks rows at the heart of about k clusters. Finer clusters would cost more and find fewer.
+_ROUNDS, _ROWS_PER_CLUSTER = 4, 4
 _CLOSENESS = Phi(Kind.SQUARED_DISTANCE, -1.0)
 # The rows that stand in for V in an estimate of the first gains.
 _SAMPLE = 1024
 
 
 def _clusters(task: Task) -> int:
-    return max(10 * task.picks, 1024)
+    return max(2 * task.picks, 256)
 
 
 def pairs_with_shortlist(task: Task) -> float:
     """About how many pairs a selection then visits. If an exact one visits fewer, it is taken."""
-    return 9.0 * len(task.rows) * _clusters(task)
+    return 32.0 * len(task.rows) * _clusters(task)
 
 
 def shortlist(f: SetFunction, task: Task, offsets: Floats, seed: int, peers: Peers) -> Integers:
     """Rows of the task that can be picked, ascending, and at least twice as many as the picks."""
     random, count = np.random.default_rng(seed), len(task.rows)
     centres = take(task.rows, random.choice(count, min(count, _clusters(task)), replace=False))
-    for _ in range(ROUNDS):
+    for _ in range(_ROUNDS):
         own = task.nearest(task.rows[peers.share(count)], centres, _CLOSENESS)[1]
         cluster = np.concatenate(peers.gather_objects(own))
         sizes = np.bincount(cluster, minlength=len(centres))
@@ -39,7 +40,8 @@ def shortlist(f: SetFunction, task: Task, offsets: Floats, seed: int, peers: Pee
         centres /= upload(sizes.clip(1), centres)[:, None]
     merit = offsets + sizes[cluster] * _with_own_centre(task, centres, cluster)
     by_cluster = np.lexsort((-merit, cluster))
-    typical = by_cluster[(sizes.cumsum() - sizes)[sizes > 0]]
+    ranks = np.arange(count) - (sizes.cumsum() - sizes).repeat(sizes)
+    typical = by_cluster[ranks < _ROWS_PER_CLUSTER]
 
     # A typical row may be far from the query, or have a poor score.
     sample = take(task.rows, random.choice(count, min(count, _SAMPLE), replace=False))
