@@ -1,5 +1,6 @@
 """Files as people save them, read through the report's reader, and output that is safe to fail."""
 
+import base64
 import errno
 import json
 import os
@@ -70,6 +71,7 @@ SAME = {
     "shuffled index": with_column("Unnamed: 0", [7, 1, 30, 3]),
     "numeric id": with_column("Sample_ID", [17, 4, 99, 23]),
     "file names": with_column("image", ["1.jpg", "2.jpg", "3.jpg", "4.jpg"]),
+    "dates": with_column("day", ["2024-01-05", "2024-01-06", "07/01/2024", "8.1.2024 10:30"]),
     "typographic minus": CLEAN.replace("-", "−"),
 }
 
@@ -234,6 +236,8 @@ def save_fixed_lists(path):
 FORMATS = {
     "lists.parquet": LISTS.to_parquet,
     "index.parquet": LISTS.set_index("id").to_parquet,
+    "typed.parquet": LISTS.astype({"embedding": pd.ArrowDtype(pa.list_(pa.float32()))}).to_parquet,
+    "a.parquet.gzip": lambda path: LISTS.to_parquet(path, compression="gzip"),
     "fixed.parquet": save_fixed_lists,
     "wide.PARQUET": WIDE.to_parquet,
     "mixed.parquet": LISTS.assign(words=[["a", "b"]] * 12, image=[{"bytes": b"1"}] * 12).to_parquet,
@@ -286,7 +290,7 @@ def test_each_format_gives_the_embeddings_labels_and_ids_that_went_in(tmp_path, 
 def test_a_cell_may_hold_the_text_of_a_vector(read, written):
     data = read(ROWS.assign(embedding=list(map(written, Z))).to_csv(index=False))
     np.testing.assert_allclose(data.embeddings, Z, atol=1e-7)
-    assert "Not used: id, text, n_tokens." in data.origin and list(data.texts) == ["text"]
+    assert "Not used: text, n_tokens." in data.origin and list(data.texts) == ["text"]
 
 
 @pytest.mark.parametrize(
@@ -296,6 +300,42 @@ def test_a_cell_may_hold_the_text_of_a_vector(read, written):
 def test_a_faulty_vector_is_refused_with_its_row(read, cell, cause):
     with pytest.raises(ValueError, match=f"row 13, column 'z.*' {cause}"):
         read(ROWS.assign(z=[*Z.tolist()[:-1], cell]).to_csv(index=False))
+
+
+@pytest.mark.parametrize(
+    ("cells", "cause"),
+    [
+        ([["n/a", *Z[0, 1:].tolist()], *Z[1:].tolist()], "row 1, column 'embedding' is not a list"),
+        (["failed", *Z[1:].tolist()], "row 1, column 'embedding' is not a list"),
+        ([[], *Z[1:].tolist()], "row 1, column 'embedding:1' has no value"),
+        ([base64.b64encode(z).decode() for z in Z], "'embedding' holds no lists of numbers"),
+    ],
+)
+def test_faulty_vectors_never_leave_the_other_numbers_as_the_embedding(tmp_path, cells, cause):
+    ROWS.assign(embedding=cells).to_json(tmp_path / "a.jsonl", orient="records", lines=True)
+    with pytest.raises(ValueError, match=cause):
+        embeddings(tmp_path / "a.jsonl")
+
+
+@pytest.mark.parametrize(
+    "titles",
+    [
+        [f"{axis}{point}" for point in range(8) for axis in "xy"],
+        [f"{'Emb ' if place == 3 else 'emb_'}{place}" for place in range(16)],
+        ["e", *(f"e.{place}" for place in range(1, 16))],
+    ],
+    ids=["taking turns", "retyped", "renamed by pandas"],
+)
+def test_no_column_of_a_run_is_lost(read, titles):
+    z = np.random.default_rng(0).normal(size=(12, 16))
+    data = read(pd.DataFrame(z, columns=titles).assign(label=Y).to_csv())
+    np.testing.assert_allclose(np.sort(data.embeddings), np.sort(z), rtol=1e-12)
+
+
+@pytest.mark.parametrize("others", [{"y": Y, "language": WORDS}, {"text": [*"aabcdefghijk"]}])
+def test_words_that_repeat_are_not_the_labels_if_there_is_reason_to_doubt_it(read, others):
+    with pytest.raises(ValueError, match="not clear what holds the labels"):
+        read(pd.DataFrame(Z).assign(**others).to_csv())
 
 
 def test_a_numbered_run_is_the_embedding_unless_it_is_a_few_of_the_measurements(read):
@@ -373,6 +413,15 @@ def test_whole_numbers_that_all_differ_are_features(read, tmp_path):
 
 FISH = np.array(["tench, Tinca tinca", "ray", "goldfish, Carassius auratus, carp"])[Y]
 RARE = ["gar", *FISH[1:]]
+SPLITTABLE = [
+    np.array([first, "boat", last])[Y]
+    for first, last in [
+        ("Apollo, 11", "car"),
+        ("2,4-D", "car"),
+        ("A|B", "B|C"),
+        ("file, a", "b, c"),
+    ]
+]
 META = {"package": list("zyxwvutsrqpo"), "text": list("qwertyuiopas"), "section": WORDS}
 META = pd.DataFrame(META).assign(source=list("aabbccddeeff")).to_csv(index=False)
 
@@ -385,12 +434,14 @@ META = pd.DataFrame(META).assign(source=list("aabbccddeeff")).to_csv(index=False
         ("\n".join(FISH), None, FISH),
         ("\n".join(["label", *FISH]), "label", FISH),
         ("\n".join(RARE), None, RARE),
+        *(("\n".join(labels), None, labels) for labels in SPLITTABLE),
+        ("\n".join(["Grades of May", "", "Label", *WORDS]), None, WORDS),
         (pd.Series(FISH).to_csv(), None, FISH),
         (pd.Series(WORDS).to_csv(index=False), None, WORDS),
         (META, "section", WORDS),
         (META.replace("package", "filename"), "section", WORDS),
     ],
-    ids=range(9),
+    ids=range(14),
 )
 def test_a_file_of_labels_as_people_write_it(tmp_path, text, column, labels):
     np.save(tmp_path / "z.npy", Z)

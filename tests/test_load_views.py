@@ -471,3 +471,14 @@ def test_new_samples_need_no_labels_to_be_read_as_the_earlier_ones_were(load, jo
     earlier = join(COLOUR).reading
     (tmp_path / "new.csv").write_text(COLOUR.replace("elm", ""))
     assert read(tmp_path / "new.csv", Reading(), earlier).view_sizes == [2]
+
+
+@pytest.mark.parametrize("absent", [None, []])
+def test_a_new_sample_may_lack_a_column_of_vectors(tmp_path, absent):
+    frame = pd.DataFrame({"a": A.tolist(), "b": [absent, *B[1:].tolist()], "age": A[:, 0]})
+    for name, rows in (("old", frame), ("new", frame[:1])):
+        rows.to_json(tmp_path / f"{name}.jsonl", orient="records", lines=True, double_precision=15)
+    old = load_views(tmp_path / "old.jsonl")
+    assert_views(old, A, holed(B, 0), A[:, :1])
+    new = read(tmp_path / "new.jsonl", Reading(), old.reading)
+    assert_views(new, A[:1], holed(B, 0)[:1], A[:1, :1])

@@ -5,18 +5,20 @@ import math
 import pickle
 import warnings
 import zipfile
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import safetensors.torch
 import torch
 from pyarrow import parquet
 from scipy import sparse
 
-from simkernels.files.arrays import Array, dense, is_vector
+from simkernels.files.arrays import dense, is_vector
 from simkernels.files.source import Refusal, check_size, listed
 from simkernels.files.tables import Table
 
@@ -24,33 +26,36 @@ _OBJECTS = "it holds Python objects, and opening those could run code. Save only
 
 
 def read_arrow(path: Path) -> Table:
-    """Batch by batch, so that the vectors are never in memory twice."""
-    others, values, lengths, size = [], dict[str, Array](), dict[str, list[int]](), 0
+    """Batch by batch, into buffers that grow in place, so that no vector is in memory twice."""
+    others, size, types = [], 0, {}
+    buffers, lengths = defaultdict[str, bytearray](bytearray), defaultdict[str, list[int]](list)
     for batch in _batches(path):
         check_size(size := size + batch.nbytes)
-        for field in (field for field in batch.schema if hasattr(field.type, "value_field")):
-            if pa.types.is_primitive(field.type.value_type):
-                lists, name = batch[field.name], field.name
-                values[name] = _extended(values.get(name), np.asarray(lists.flatten()))
-                lengths.setdefault(name, []).extend(lists.value_lengths().fill_null(0).tolist())
+        for name, lists in zip(batch.column_names, batch.columns, strict=True):
+            if hasattr(lists, "value_lengths") and pa.types.is_primitive(lists.type.value_type):
+                types[name] = np.result_type(lists.type.value_type.to_pandas_dtype(), np.float16)
+                buffers[name] += np.asarray(lists.flatten(), types[name]).data
+                lengths[name] += lists.value_lengths().fill_null(0).tolist()
         # A copy, since any part of a batch keeps the whole of it in memory.
-        others.append(batch.drop_columns(list(values)).take(np.arange(len(batch))))
+        others.append(batch.drop_columns(list(types)).take(np.arange(len(batch))))
     frame = _as_frame(pa.Table.from_batches(others) if others else pa.table({}))
-    for name, flat in values.items():
-        rows = np.split(flat, np.cumsum(lengths[name])[:-1])
-        frame[name] = [row if len(row) else None for row in rows]
+    flats = {name: np.frombuffer(buffers[name], dtype) for name, dtype in types.items()}
+    for name, flat in flats.items():
+        frame[name] = pd.Series(np.split(flat, np.cumsum(lengths[name])[:-1]), dtype=object)
     table = Table.of(frame)
-    for name in (name for name in values if len(set(lengths[name])) == 1):
-        table.blocks[list(frame).index(name)] = values[name].reshape(len(frame), -1)
+    for column in table.columns:
+        if len(widths := set(lengths[column.title])) == 1 and 0 not in widths:
+            column.block = flats[column.title].reshape(len(frame), -1)
     return table
 
 
-def _as_frame(table: pa.Table) -> Any:
+def _as_frame(table: pa.Table) -> pd.DataFrame:
     """With pandas' index as a column, and the classes that `datasets` has numbered by name."""
-    frame = table.flatten().to_pandas(integer_object_nulls=True)
-    if (table.schema.pandas_metadata or {}).get("index_columns"):
-        indexes = [name or "" for name in frame.index.names]
-        frame = frame.reset_index(names=indexes, allow_duplicates=True)
+    frame = table.flatten().to_pandas(integer_object_nulls=True, ignore_metadata=True)
+    for index in (table.schema.pandas_metadata or {}).get("index_columns", ()):
+        rows = isinstance(index, dict) and range(index["start"], index["stop"], index["step"])
+        if rows and len(rows) == len(frame):  # Any other index is stored as a column.
+            frame.insert(0, index["name"] or "Unnamed: 0", rows, allow_duplicates=True)
     facts = json.loads((table.schema.metadata or {}).get(b"huggingface", "{}"))
     for name, feature in facts.get("info", {}).get("features", {}).items():
         if "names" in feature and name in frame and frame[name].dtype.kind == "i":
@@ -75,15 +80,6 @@ def _batches(path: Path) -> Iterator[pa.RecordBatch]:
             yield from map(reader.get_batch, range(reader.num_record_batches))
         else:
             yield from pa.ipc.open_stream(pa.OSFile(str(path)))
-
-
-def _extended(whole: Array | None, part: Array) -> Array:
-    if whole is None:
-        return part
-    whole = np.require(whole, np.result_type(whole, part), ["OWNDATA"])
-    whole.resize(len(whole) + len(part), refcheck=False)  # in place, where concatenate would copy
-    whole[len(whole) - len(part) :] = part
-    return whole
 
 
 def read_numpy(path: Path) -> Any:

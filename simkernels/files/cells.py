@@ -2,18 +2,23 @@
 
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from simkernels.files import names
-from simkernels.files.arrays import Array, is_numeric, is_whole
+from simkernels.files.arrays import Array, is_whole
 from simkernels.files.source import Refusal
+
+type Kind = Literal["empty", "whole", "fractions", "text", "vectors", "objects"]
 
 MISSING = ("", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NAN", "NULL", "null", "None")
 _NO_LABEL = (*MISSING, "<NA>", "#DIV/0!", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#VALUE!")
 _ALSO_WORDS = ("NA", "None", "NULL", "null")  # North America, say, where the classes are words
 is_number = re.compile(r"[-+]?((\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?|inf(inity)?)", re.I).fullmatch
+# Digits with at most a sign, a currency, grouping or a short unit: meant as a number, if not one.
+_NUMBER_LIKE = re.compile(r"\W*\d[\d\W]*(e[-+]?\d+)?[^\W\d_]{0,3}\W*|true|false", re.I)
+_DATE = re.compile(r"\d{4}([-/]\d\d?){2}|(\d\d?[-/.]){2}\d\d|\d\d?:\d\d")
 # What NumPy and torch print around the numbers.
 _CALLS = re.compile(r"(dtype|device|grad_fn)=.*|(np\.\w+|tensor|array)(?=\()", re.DOTALL)
 _BRACKETS = str.maketrans("[](){},", 7 * " ")
@@ -27,16 +32,24 @@ def entries(cell: Any) -> Any:
 
 
 def holds_vector(cell: Any) -> bool:
+    """By its first entries. A bad one after them is found when it is read."""
+    if isinstance(cell, list):
+        return holds_vector(cell[0]) or type(cell[0]) in (int, float, bool) if cell else True
     if not isinstance(cell, str):
-        try:
-            return isinstance(cell, list | np.ndarray) and is_numeric(
-                np.array(entries(cell), float)
-            )
-        except (ValueError, TypeError):
-            return False
+        return isinstance(cell, np.ndarray) and holds_vector(cell[:1].tolist())
     # Without brackets, 1,234.5 is one number.
-    parts = entries(cell) if cell.rstrip().endswith(("]", ")", "}")) or cell.count(".") > 1 else ()
-    return len(parts) > 1 and all(is_number(part) or part in ("nan", "...") for part in parts)
+    parts = entries(cell) if cell.endswith(("]", ")", "}")) or cell.count(".") > 1 else ()
+    are_numbers = (is_number(part) or part in ("nan", "...") for part in parts[:8])
+    return cell == "[]" or (len(parts) > 1 and all(are_numbers))
+
+
+def kind_of(cell: Any) -> Kind:
+    """Of a cell that was not parsed as a number. Any that looks like one counts as whole."""
+    if isinstance(cell, bytes | list | dict | np.ndarray):
+        return "vectors" if holds_vector(cell) else "objects"  # such as images, or lists of words
+    if holds_vector(text := str(cell).strip()):
+        return "vectors"
+    return "whole" if _NUMBER_LIKE.fullmatch(text) and not _DATE.match(text) else "text"
 
 
 def check_no_missing_label(labels: Array, place: Callable[[int], str]) -> None:

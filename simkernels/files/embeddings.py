@@ -77,11 +77,11 @@ def read_more_rows(path: Path, like: Embeddings) -> Array:
         content = {name: a[None] for name, a in content.items() if a.size == width} or content
 
     def offered(*wanted: str) -> list[str]:
-        has_names = not isinstance(content, Table) or content.header
-        return [title for title in wanted if has_names and offers(content, title)]
+        has_names = not isinstance(content, Table) or content.has_header
+        return [title for title in wanted if title and has_names and offers(content, title)]
 
     # The first file has settled which columns are features. These rows may be too few to judge by.
-    unused = offered(*like.file.unused, like.file.label_title)
+    unused = offered(*like.file.unused, like.file.label_title, like.file.id_title)
     features = offered(*titles) if len(set(titles)) == width else []
     views = [] if titles else offered(view.name)
     choices = Choices(None, None, unused, features, views, labels=False, samples_in="rows")

@@ -9,7 +9,7 @@ from simkernels.files import binary_formats as binary
 from simkernels.files import text_formats as text
 from simkernels.files.arrays import Arrays, stored
 from simkernels.files.source import Refusal, check_file, check_size, listed, naming
-from simkernels.files.tables import Table
+from simkernels.files.tables import Table, titles
 
 type Content = Table | Arrays
 
@@ -41,10 +41,10 @@ def read_files(paths: Iterable[Path], expected: Collection[str] = ()) -> dict[Pa
                 raise Refusal(f"it is cut short, or its rows differ in length ({cause}).") from None
             except Exception as error:  # A damaged file can raise nearly anything in a library.
                 raise Refusal(f"it is cut short, damaged or misnamed ({error}).") from error
-            arrays = [content.frame] if isinstance(content, Table) else content.values()
-            if isinstance(content, Table) and content.frame.empty:
+            if isinstance(content, Table) and not (content.columns and content.span):
                 raise Refusal("the file has no rows of data.")
-        sizes.update(array.shape[0] for array in arrays if array.ndim > 1)
+        arrays = [content.columns[0].cells] if isinstance(content, Table) else content.values()
+        sizes.update(a.shape[0] for a in arrays if a.ndim > 1 or isinstance(content, Table))
     return contents
 
 
@@ -72,6 +72,6 @@ def plain_name(path: Path) -> Path:
 
 def describe(content: Content) -> str:
     if isinstance(content, Table):
-        return f"The columns are: {content.listed(content.titles)}."
+        return f"The columns are: {titles(content.columns)}."
     shapes = (f"{name} {list(array.shape)} {array.dtype.name}" for name, array in content.items())
     return f"The file has: {listed(shapes, 24) or 'no arrays'}."

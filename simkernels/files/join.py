@@ -125,7 +125,9 @@ def _positions(files: Sequence[Samples]) -> list[Array]:
         return places
     advice = "To join them, give each an id column, named by {id_column}."
     if len({len(file.rows) for file in files}) > 1:
-        raise Refusal(f"{listed(f'{f.path} has {len(f.rows)} rows' for f in files)}.", advice)
+        counts = listed(f"{file.path} has {len(file.rows)} rows" for file in files)
+        hint = "Each sample must be a row, and a header must be words: 0 is read as a sample."
+        raise Refusal(f"{counts}. {hint}", advice)
     if len({rows.tobytes() for rows in places if rows[-1] >= len(rows)}) > 1:
         cause = "their empty rows lie in different places, and may be gaps or missing views."
         raise Refusal(f"{listed(str(file.path) for file in files)}: {cause}", advice)

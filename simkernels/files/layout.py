@@ -4,7 +4,7 @@ import csv
 import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
-from itertools import islice
+from itertools import chain, islice
 from typing import IO, NamedTuple
 
 import numpy as np
@@ -40,6 +40,9 @@ def find_layout(opened: Opener, expected: Collection[str], sizes: Collection[int
     start = next(
         n for n, k in filled.items() if k + (not rows[n][0]) >= usual or k > max(2, usual / 2)
     )
+    if usual == 1:  # Above a single column, only its name tells a title from a sample.
+        tops = (n for n in list(filled)[:4] if rows.count(rows[n]) == 1)
+        start = next((n for n in tops if _has_name(rows[n], expected)), start)
     first, *body = table = [rows[number] for number in filled if number >= start]
     is_header, width = _is_header(first, body, expected), max(map(len, table))
     if is_header is None and any(_is_value(cell) for row in body for cell in row):
@@ -76,16 +79,21 @@ def _separator(opened: Opener, expected: Collection[str]) -> str:
         widths = Counter(map(len, reversed(split(separator)))).most_common(1)
         return sum(count for width, count in widths if width > 1)
 
-    best, lines = max("\t;|,", key=agreement), [row[0] for row in split(_NO_SEPARATOR)]
+    def has_numbers(separator: str) -> bool:
+        return sum(1 if _is_value(c) else -1.5 for row in split(separator) for c in row if c) > 0
+
+    best = max("\t;|,", key=agreement)
     if not agreement(best):
-        are_numbers = [bool(is_number(cell)) for line in lines for cell in line.split()]
-        best = " " if agreement(" ") and np.mean(are_numbers) > 0.6 else ","
-    # A list of labels, such as "tench, Tinca tinca", has words, and a space after each comma.
-    if best != "," or any(re.search(r',\S|"$', line) for line in lines):
+        best = " " if agreement(" ") and has_numbers(" ") else ","
+    rows = split(best)
+    wide = [row for row in rows if len(row) > 1]
+    if has_numbers(best) or any(_has_name(r, expected) for r in wide[:3] if wide.count(r) == 1):
         return best
-    cells = [cell for row in split(",") if len(row) > 1 for cell in row]
-    has_columns = any(map(is_number, [*cells, *expected])) or _has_name(cells, expected)
-    return "," if has_columns else _NO_SEPARATOR
+    # In a list of labels, some lack the separator, or all are like "tench, Tinca tinca".
+    is_ragged = not agreement(best) or not all(np.trim_zeros([len(row) > 1 for row in rows]))
+    is_tight = best != "," or any(re.search(r',\S|"$', row[0]) for row in split(_NO_SEPARATOR))
+    is_prose = not is_tight and not any(map(is_number, chain(expected, *wide)))
+    return _NO_SEPARATOR if is_ragged or is_prose else best
 
 
 def _has_name(cells: Collection[str], expected: Collection[str]) -> bool:

@@ -15,6 +15,7 @@ ID = (
     r"|(sample|row|item|image|record)( ?(ids?|no|number|index|names?))?"
 )
 ANY_ID = rf"{ID}|.* (uu?)?id"
+EMBEDDING = r"(.* )?emb(ed(ding)?)?s?( .*)?"
 REMARK = r"(note|remark|comment|description)s?"
 _GROUP = r"folds?|splits?|set|subset|batch|cluster|pred|prediction|predicted|outcome"
 BOOKKEEPING = rf"(.* )?({_GROUP}|train|test|mask|ind|idx|index)( .*)?"
@@ -41,4 +42,4 @@ def natural(name: str) -> tuple[str, str]:
 
 def stem(name: str) -> str:
     """What the names of a numbered run have in common."""
-    return re.sub(r"\d[\d.]*", "", name)
+    return re.sub(r"\d[\d.]*", "", key(name)).strip("_ .-")

@@ -1,124 +1,125 @@
 """The named columns of a file of any format. Errors count rows as a spreadsheet does."""
 
-import re
+from collections import Counter
 from collections.abc import Callable, Iterable
-from typing import Any, Literal
+from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import pandas as pd
 
 from simkernels.files import names
 from simkernels.files.arrays import Array, is_whole
-from simkernels.files.cells import MISSING, entries, holds_vector
+from simkernels.files.cells import MISSING, Kind, entries, kind_of
 from simkernels.files.source import Refusal, listed
 
-type Kind = Literal["empty", "whole", "fractions", "text", "vectors", "objects"]
 
-# Digits with at most a sign, a currency, grouping or a short unit: meant as a number, if not one.
-_NUMBER_LIKE = r"\W*\d[\d\W]*(?:[eE][-+]?\d+)?[^\W\d_]{0,3}\W*"
+@dataclass(eq=False)
+class Column:
+    title: str
+    cells: pd.Series  # indexed by each row's number in the file
+    as_typed: Callable[[], pd.Series] | None = None  # where `cells` may have 7 for 007
+    decimal: str = "."
+    block: Array | None = None  # vectors that are [n, d] already
 
+    @cached_property
+    def kind(self) -> Kind:
+        """That of most cells: numbers or vectors are still that with a few bad ones."""
+        if self.block is not None:
+            return "vectors"
+        filled = self.cells.dropna()
+        if filled.dtype.kind in "biuf" and len(filled):
+            return "whole" if is_whole(filled.to_numpy()) else "fractions"
+        counts = Counter(map(kind_of, filled.iloc[:1000]))
+        kinds: list[Kind] = ["empty", "vectors", "whole", "objects", "text"]
+        return max(kinds, key=counts.__getitem__)
 
-class Table:
-    """Columns are addressed by position. The frame's index is each row's number in the file."""
+    @cached_property
+    def distinct(self) -> int:
+        """How many different words or whole numbers it has."""
+        return self.cells.nunique() if self.kind in ("whole", "text") else 0
 
-    def __init__(self, frame: pd.DataFrame, header: list[str] | None, span: range) -> None:
-        self.frame, self.header = frame, header
-        self.span = span  # the numbers of all the rows, empty ones included
-        self.decimal = "."
-        self.as_typed: Callable[[int], pd.Series] = frame.get  # where the frame has lost 007
-        self.blocks: dict[int, Array] = {}  # columns of vectors that are [n, d] already
-        self.titles = {c: header[c] or f"Unnamed: {c}" if header else str(c + 1) for c in frame}
-        self.kinds: dict[int, Kind] = {column: _kind(cells) for column, cells in frame.items()}
-        self._by_key: dict[str, list[int]] = {}
-        for column, title in self.titles.items():
-            self._by_key.setdefault(names.key(title), []).append(column)
+    def is_named(self, role: str) -> bool:
+        return names.means(role, self.title)
 
-    @staticmethod
-    def of(frame: pd.DataFrame) -> "Table":
-        header, span = [str(name).strip() for name in frame], range(1, len(frame) + 1)
-        return Table(frame.set_axis(range(len(header)), axis=1).set_axis(span), header, span)
+    def place(self, position: int) -> str:
+        return f"row {self.cells.index[position]}, column {self.title!r}"
 
-    def is_named(self, column: int, role: str) -> bool:
-        return names.means(role, self.titles[column])
-
-    def of_kind(self, columns: Iterable[int], *kinds: Kind) -> list[int]:
-        return [column for column in columns if self.kinds[column] in kinds]
-
-    def listed(self, columns: Iterable[int]) -> str:
-        return listed(repr(self.titles[column]) for column in columns)
-
-    def find(self, title: str) -> int | None:
-        found = self._by_key.get(names.key(title), [])
-        found = [c for c in found if self.header and self.header[c] == title] or found
-        if len(found) > 1:
-            raise Refusal(f"{len(found)} columns are named {title!r}. Rename all but one.")
-        return found[0] if found else None
-
-    def cell(self, position: int, column: int) -> str:
-        return f"row {self.frame.index[position]}, column {self.titles[column]!r}"
-
-    def is_key(self, column: int) -> bool:
-        """Whether it has another word or whole number in each row."""
-        cells = self.frame[column]
-        return self.kinds[column] in ("whole", "text") and cells.nunique() == len(cells)
-
-    def text(self, column: int) -> Array:
+    @cached_property
+    def text(self) -> Array:
         """The cells as typed, less the spaces around them, as Python strings."""
-        cells = self.frame[column]
-        if cells.hasnans or pd.api.types.infer_dtype(cells) != "string":
-            cells = self.as_typed(column).loc[cells.index]
+        cells = self.cells
+        if self.as_typed and (cells.hasnans or cells.dtype != "str"):
+            cells = self.as_typed().loc[cells.index]
         typed = (c.decode() if isinstance(c, bytes) else c for c in cells.astype(object).fillna(""))
         return np.array([str(cell).strip() for cell in typed], object)
 
-    def numbers(self, columns: list[int]) -> Array:
-        """[rows, columns], with NaN for an empty cell."""
-        dtype = np.float32 if (self.frame.dtypes[columns] == np.float32).all() else np.float64
-        values = np.empty((len(self.frame), len(columns)), dtype)
-        for place, column in enumerate(columns):
-            cells = self.frame[column]
-            values[:, place] = cells if cells.dtype.kind in "biuf" else self._parsed(column)
-        return values
-
-    def _parsed(self, column: int) -> Any:
-        typed = pd.Series(self.text(column))
+    def numbers(self) -> pd.Series:
+        if self.cells.dtype.kind in "biuf":
+            return self.cells
+        typed = pd.Series(self.text)
         plain = typed.str.lower().str.replace("−", "-").replace({"true": "1", "false": "0"})
         if self.decimal == ",":
             plain = plain.str.translate(str.maketrans(",.", ".,"))
         values = pd.to_numeric(plain, errors="coerce")
         for row in np.flatnonzero(values.isna() & ~typed.isin(MISSING)).tolist():
-            form = " Write numbers like 1234.5, with one decimal mark throughout and no grouping."
-            cause = f"{self.cell(row, column)}: {typed[row][:40]!r} is not a number."
-            raise Refusal(cause + form * bool(re.fullmatch(_NUMBER_LIKE, typed[row])))
+            raise Refusal(
+                f"{self.place(row)}: {typed[row][:40]!r} is not a number. Write numbers like "
+                "1234.5, with one decimal mark throughout and no grouping.",
+                "If the column is no feature, name it with {ignore_columns}.",
+            )
         return values
 
-    def vectors(self, column: int) -> Array:
-        """[rows, d], with NaN for an empty cell."""
-        if column in self.blocks:
-            return self.blocks[column]
-        cells = self.frame[column]
-        filled = np.flatnonzero(cells.notna())
-        values = np.full((len(cells), len(entries(cells.iloc[filled[0]]))), np.nan)
-        for row, cell in zip(filled.tolist(), cells.iloc[filled], strict=True):
+    def vectors(self) -> Array:
+        """[rows, d], with NaN for an empty cell or an empty list."""
+        if self.block is not None:
+            return self.block
+        cells = self.cells.reset_index(drop=True).dropna()
+        width = next(filter(None, (len(entries(cell)) for cell in cells)), 1)
+        values = np.full((len(self.cells), width), np.nan)
+        for row, cell in cells.items():
             try:
-                values[row] = np.array(entries(cell), np.float64).reshape(values.shape[1])
+                if len(parts := entries(cell)):
+                    values[row] = np.array(parts, np.float64).reshape(width)
             except (ValueError, TypeError):
-                cause = f"is not a list of {values.shape[1]} numbers, as the first row's is."
+                cause = f"is not a list of {width} numbers."
                 if isinstance(cell, str) and "..." in cell:
                     cause = "was shortened with '...'. Save each vector as vector.tolist()."
-                raise Refusal(f"{self.cell(row, column)} {cause}") from None
+                raise Refusal(f"{self.place(row)} {cause}") from None
         return values
 
 
-def _kind(cells: pd.Series) -> Kind:
-    """Numbers with some bad cells are still numbers."""
-    if cells.dtype.kind in "biuf":
-        values = cells.to_numpy(np.float64, na_value=np.nan)
-        values = values[~np.isnan(values)]
-        return "empty" if not len(values) else "whole" if is_whole(values) else "fractions"
-    first = cells.dropna().iloc[:1000]
-    if first.empty or holds_vector(first.iloc[0]):
-        return "empty" if first.empty else "vectors"
-    if isinstance(first.iloc[0], bytes | list | dict | np.ndarray):
-        return "objects"  # such as images, or lists of words
-    like_numbers = first.astype(str).str.strip().str.fullmatch(f"{_NUMBER_LIKE}|(?i:true|false)")
-    return "whole" if cells.dtype.kind == "O" and like_numbers.mean() >= 0.5 else "text"
+class Table:
+    def __init__(self, columns: list[Column], span: range, has_header: bool = True) -> None:
+        self.columns, self.has_header = columns, has_header
+        self.span = span  # the numbers of all the rows, empty ones included
+        self._by_key: dict[str, list[Column]] = {}
+        for column in columns:
+            self._by_key.setdefault(names.key(column.title), []).append(column)
+
+    @staticmethod
+    def of(frame: pd.DataFrame) -> "Table":
+        span = range(1, len(frame) + 1)
+        return Table([Column(t.strip(), cells) for t, cells in frame.set_axis(span).items()], span)
+
+    def find(self, title: str) -> Column | None:
+        found = self._by_key.get(names.key(title), [])
+        found = [column for column in found if column.title == title] or found
+        if len(found) > 1:
+            raise Refusal(f"{len(found)} columns are named {title!r}. Rename all but one.")
+        return found[0] if found else None
+
+
+def of_kind(columns: Iterable[Column], *kinds: Kind) -> list[Column]:
+    return [column for column in columns if column.kind in kinds]
+
+
+def titles(columns: Iterable[Column]) -> str:
+    return listed(repr(column.title) for column in columns)
+
+
+def as_matrix(columns: list[Column]) -> Array:
+    """[rows, columns], with NaN for an empty cell."""
+    is_single = all(column.cells.dtype == np.float32 for column in columns)
+    numbers = [column.numbers() for column in columns]
+    return np.stack(numbers, axis=1, dtype=np.float32 if is_single else np.float64)

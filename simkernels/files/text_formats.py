@@ -9,17 +9,17 @@ import re
 import warnings
 import zipfile
 from collections.abc import Collection
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
 import pandas as pd
 
-from simkernels.files import source
+from simkernels.files import names, source
 from simkernels.files.cells import MISSING
 from simkernels.files.layout import Opener, find_layout
 from simkernels.files.source import Refusal, check_size, listed
-from simkernels.files.tables import Table
+from simkernels.files.tables import Column, Table
 
 _TOTALS = re.compile(r"((grand )?totals?|sum|mean|average):?\s*", re.IGNORECASE)
 
@@ -32,7 +32,8 @@ def _unzip(path: Path) -> IO[bytes]:
         return archive.open(members[0])
 
 
-UNPACK: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open, ".zip": _unzip}
+UNPACK: dict[str, Any] = {".bz2": bz2.open, ".xz": lzma.open, ".zip": _unzip}
+UNPACK |= dict.fromkeys([".gz", ".gzip"], gzip.open)
 
 
 def text_opener(path: Path) -> Opener:
@@ -43,12 +44,12 @@ def text_opener(path: Path) -> Opener:
     return lambda: io.TextIOWrapper(unpacked(path), "utf-8-sig")
 
 
-def sheet_opener(path: Path, name: str | None) -> Opener:
+def sheet_opener(path: Path, name: str) -> Opener:
     """The sheet as text, so that its title and header are found as those of a CSV file are."""
     with zipfile.ZipFile(path) as archive, warnings.catch_warnings(action="ignore"):
         check_size(sum(part.file_size for part in archive.infolist()), is_text=True)
         sheets = pd.read_excel(path, None, header=None, dtype=object, na_filter=False)
-    found = [title for title in sheets if (title == name if name else sheets[title].size)]
+    found = [t for t in sheets if sheets[t].size and names.key(name) in ("", names.key(t))]
     found = [title for title in found if min(sheets[title].shape) > 1] or found  # not the notes
     if len(found) != 1:
         titles = listed(repr(f"{path}/{title}") for title in found or sheets)
@@ -68,7 +69,6 @@ def read_csv(opened: Opener, expected: Collection[str], sizes: Collection[int]) 
             frame = pd.read_csv(file, skipinitialspace=True, skip_blank_lines=False, **options)
         return frame.set_axis(frame.index + above + 1)
 
-    @cache
     def as_typed(column: int) -> pd.Series:
         # From the header on, since `usecols` needs a row of the full width.
         return read(skipped - bool(header), usecols=[column], dtype=str, na_filter=False)[column]
@@ -80,19 +80,20 @@ def read_csv(opened: Opener, expected: Collection[str], sizes: Collection[int]) 
         filled |= as_typed(kept[0]).loc[frame.index].str.strip().str.len() > 0  # "None" is a label.
         with opened() as file:  # Blank lines below the table are no rows.
             end -= [bool(line.strip()) for line in file][::-1].index(True)
-    table = Table(frame.loc[filled, kept], header, range(skipped + 1, end + 1))
-    table.decimal, table.as_typed = decimal, as_typed
-    # What lies beside or below the table would be read as a part of it.
-    for column in (column for column in kept[1:] if header and not header[column]):
-        raise Refusal(
-            f"row {frame[column].first_valid_index()} has a value in column {column + 1}, which "
-            "has no name in the header. Name the column, or quote text that holds the separator."
-        )
-    for column, cell in table.frame.iloc[-1].items() if filled.any() else ():
-        if _TOTALS.fullmatch(str(cell)) and (frame[column] == cell).sum() == 1:
-            cause = f"{table.cell(-1, column)} ({cell!r}) looks like a summary of the rows above."
+    frame, columns = frame[filled], []
+    for place in kept if len(frame) else ():
+        title = (header[place] or f"Unnamed: {place}") if header else str(place + 1)
+        columns.append(column := Column(title, frame[place], partial(as_typed, place), decimal))
+        # What lies beside or below the table would be read as a part of it.
+        if header and not header[place] and place != kept[0]:
+            raise Refusal(
+                f"row {column.cells.first_valid_index()} has a value in column {place + 1}, which "
+                "has no name in the header. Name it, or quote text that holds the separator."
+            )
+        if _TOTALS.fullmatch(str(last := column.cells.iloc[-1])) and sum(column.cells == last) == 1:
+            cause = f"{column.place(-1)} ({last!r}) looks like a summary of the rows above."
             raise Refusal(f"{cause} Delete that row, or if it is a sample, move it up.")
-    return table
+    return Table(columns, range(skipped + 1, end + 1), bool(header))
 
 
 def read_json_lines(opened: Opener) -> Table:
@@ -102,5 +103,6 @@ def read_json_lines(opened: Opener) -> Table:
             try:
                 records += [{**json.loads(line)}] if line.strip() else []
             except (json.JSONDecodeError, TypeError) as error:
-                raise Refusal(f"line {number} is not one whole JSON object.") from error
+                advice = "Write one for each row, as to_json(orient='records', lines=True) does."
+                raise Refusal(f"line {number} is not one whole JSON object. {advice}") from error
     return Table.of(pd.json_normalize(records))

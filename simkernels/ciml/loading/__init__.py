@@ -74,6 +74,9 @@ def read(source: File | Sequence[File], given: Reading, earlier: Reading | None 
     choices = replace(
         reading, samples_in=reading.samples_in or ("rows" if len(contents) > 1 else None)
     )
+    for content in contents.values():
+        if earlier and isinstance(content, Table):
+            earlier.widen(content)
     files = settle(contents, dict.fromkeys(contents, "views"), choices, needs_labels=not earlier)
     widths: dict[str, int] = {}
     for file in files:
@@ -88,10 +91,12 @@ def read(source: File | Sequence[File], given: Reading, earlier: Reading | None 
             check_values(file, view, may_be_absent=True)
         if isinstance(content, Table) and file.ids is not None:
             check_ids(file)
-        if not isinstance(content, Table):
-            widths |= {view.name: len(view.titles) + len(view.dropped) for view in file.views}
-        elif not content.header:
-            widths[plain_name(file.path).stem] = len(content.titles)
+        if isinstance(content, Table) and not content.has_header:
+            widths[plain_name(file.path).stem] = len(content.columns)
+        else:
+            widths |= {
+                v.name: len(v.titles) + len(v.dropped) for v in file.views if not v.is_titled
+            }
     data, _ = join(files, choices)
     for view in () if earlier else data.views:
         check_features(view, data.labels, choices)

@@ -5,7 +5,10 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
+import numpy as np
+
 from simkernels.files import parts, variables
+from simkernels.files.cells import entries
 from simkernels.files.formats import Content
 from simkernels.files.names import key
 from simkernels.files.roles import offers
@@ -35,8 +38,12 @@ class Reading(Choices):
         files = [parts.split(c, splitting)[0] for c in contents if not isinstance(c, Table)]
         arrays = {name: array for file in files for name, array in file.items()}
         sides = {n: _sides(arrays[n].shape, w) for n, w in earlier.widths.items() if n in arrays}
-        bare = [len(c.titles) for c in contents if isinstance(c, Table) and not c.header]
-        others = [width for name, width in earlier.widths.items() if not sides.get(name)]
+        bare = [len(c.columns) for c in contents if isinstance(c, Table) and not c.has_header]
+        others = [
+            width
+            for name, width in earlier.widths.items()
+            if not sides.get(name) and not (name not in arrays and exists(name))
+        ]
         named = {name for wanted in self.views for name in variables.members(arrays, wanted)}
         has_id = self.id_column or not earlier.id_column or exists(earlier.id_column)
         if not has_id or sorted(bare) != sorted(others) or named not in (set(), set(sides)):
@@ -57,6 +64,14 @@ class Reading(Choices):
             mask=chosen(self.mask, earlier.mask),
             samples_in=self.samples_in or (side.pop() if len(side) == 1 else earlier.samples_in),
         )
+
+    def widen(self, table: Table) -> None:
+        """A column of vectors that every sample lacks has no cell to show its width."""
+        for name, width in self.widths.items():
+            if (column := table.find(name)) and not any(
+                map(len, map(entries, column.cells.dropna()))
+            ):
+                column.block = np.full((len(column.cells), width), np.nan)
 
 
 def _sides(shape: Sequence[int], width: int) -> set[str]:

@@ -28,10 +28,20 @@ _OPTIONS = OPTIONS | {
 
 
 def read_labelled(files: Sequence[Path], options: Reader) -> Views:
-    data = _read(files, options, None)
+    if options.labels and Path(options.labels).is_file() and Path(options.labels).suffix:
+        raise ValueError(
+            "--labels names a column or a variable. List a file of labels with the rest."
+        )
+    data, paths = _read(files, options, None), listed(map(str, files))
     if data.labels is None:
         raise ValueError(
-            f"{listed(map(str, files))}: no labels were found. Name them with --label-column."
+            f"{paths}: no labels were found. Name them with --label-column, or give their column "
+            "the header `label`."
+        )
+    if len(data.views) < 2:
+        raise ValueError(
+            f"{paths}: CIML needs at least two views, but this is one. Give each view a file, or "
+            "name each numbered run of columns, such as a0, a1, ..., with --views."
         )
     return data
 
