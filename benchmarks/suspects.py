@@ -32,7 +32,7 @@ METHODS = ("self_confidence", "normalized_margin", "confidence_weighted_entropy"
 class Task(NamedTuple):
     x: Array
     y: Array
-    strength: float  # scikit-learn's C
+    alpha: float  # of the L2 penalty
     class_weight: str | None
     method: str = "self_confidence"
 
@@ -47,7 +47,7 @@ class Task(NamedTuple):
 
 
 def probabilities(task: Task, labels: Array) -> Array:
-    model = LogisticRegression(C=task.strength, class_weight=task.class_weight, max_iter=1000)
+    model = LogisticRegression(alpha=task.alpha, class_weight=task.class_weight, max_iter=1000)
     folds = StratifiedKFold(5, shuffle=True, random_state=0)
     return cross_val_predict(model, task.x, labels, cv=folds, method="predict_proba")
 
@@ -88,10 +88,10 @@ def compare(name: str, task: Task, seeds: int) -> list[dict[str, str]]:
 
 def search(name: str, task: Task) -> list[dict[str, str]]:
     lines, draws = [], list(map(task.shuffled, SEARCH_SEEDS))
-    for strength, weight in itertools.product((0.3, 1, 3, 10, 30), (None, "balanced")):
-        form = task._replace(strength=strength, class_weight=weight)
+    for alpha, weight in itertools.product((0.03, 0.1, 0.3, 1, 3, 10, 30), (None, "balanced")):
+        form = task._replace(alpha=alpha, class_weight=weight)
         fits = [partial(get_label_quality_scores, y, probabilities(form, y)) for y in draws]
-        line = {"Form": f"{name}, C={strength}, class_weight={weight}"}
+        line = {"Form": f"{name}, alpha={alpha}, class_weight={weight}"}
         # cleanlab cannot adjust the last method.
         for method, adjust in list(itertools.product(METHODS, (False, True)))[:-1]:
             scores = [-fit(method=method, adjust_pred_probs=adjust) for fit in fits]
@@ -104,7 +104,9 @@ def search(name: str, task: Task) -> list[dict[str, str]]:
 def describe_text(x: Array, sections: Array) -> None:
     """The findings on the labels as they are, beside a classifier's, and on one common slip."""
     names, y = np.unique(sections, return_inverse=True)
-    theirs = confusion_matrix(y, probabilities(Task(x, y, 10, None), y).argmax(1), normalize="true")
+    theirs = confusion_matrix(
+        y, probabilities(Task(x, y, 0.1, None), y).argmax(1), normalize="true"
+    )
     recalls, report = theirs.diagonal().copy(), geometry_report(x, y)
     np.fill_diagonal(theirs, 0)
     crowded = recalls[["crowded" in c.findings for c in report.classes]]
@@ -139,8 +141,8 @@ def main() -> None:
     images = components(options.fashion_dir)[:FASHION_ROWS]
     garments = read_fashion(options.fashion_dir, "train", 1).y.numpy()[:FASHION_ROWS]
     tasks = {
-        "Text": Task(text, np.unique(sections, return_inverse=True)[1], 3, "balanced"),
-        "Fashion": Task(images, garments, 0.3, None),
+        "Text": Task(text, np.unique(sections, return_inverse=True)[1], 0.3, "balanced"),
+        "Fashion": Task(images, garments, 3, None),
     }
     run = search if options.search else partial(compare, seeds=options.seeds)
     print(table([line for name, task in tasks.items() for line in run(name, task)]))

@@ -6,8 +6,10 @@ import math
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 import torch
+from scipy.sparse import csr_array
 from scipy.stats import norm
 from sklearn.datasets import load_digits
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
@@ -94,9 +96,24 @@ def test_crowding_is_the_error_of_the_best_classifier():
     assert pair.confused == pytest.approx((1500 * error,) * 2, abs=45)
 
 
-def test_a_row_s_own_label_has_no_say_even_with_more_columns_than_rows():
-    report = geometry_report(*blobs(np.zeros((4, 500)), 50))
+@pytest.mark.parametrize("views", [1, 3])
+def test_a_row_s_own_label_has_no_say_even_with_more_columns_than_rows(views):
+    z, labels = blobs(np.zeros((4, 300)), 50)
+    report = geometry_report(np.stack([z] * views, axis=1), labels)
     assert np.mean([c.crowding for c in report.classes]) == pytest.approx(0.75, abs=0.1)
+
+
+def test_a_class_of_one_sample_is_judged_by_its_other_views():
+    z, _ = blobs(12 * np.eye(8), 2)
+    report = geometry_report(z.reshape(8, 2, 8), np.arange(8))
+    assert np.array_equal(report.confusion, 2 * np.eye(8))
+
+
+def test_classes_that_are_told_apart_are_not_crowded_by_rows_of_uneven_length():
+    z, labels = blobs(6 * np.eye(4, 96), 100)
+    report = geometry_report(z * np.random.default_rng(0).lognormal(0, 0.8, (400, 1)), labels)
+    assert all(getattr(report, name).min() > 0.5 for name in ("centroid", "nearest_mode"))
+    assert not any("crowded" in c.findings for c in report.classes)
 
 
 def test_classes_of_several_modes_are_not_crowded_by_a_shared_mean():
@@ -109,7 +126,7 @@ def test_only_the_confused_classes_are_crowded_where_all_are_wide_as_in_text():
     centres = 6 * np.eye(20, 96)
     centres[14:] = centres[:6] + 1.5 * np.eye(6, 96, 30)
     z, labels = blobs(centres, [150] * 6 + [60] * 8 + [25] * 6)
-    guesses = cross_val_predict(LogisticRegression(C=0.05), z, labels, cv=3)
+    guesses = cross_val_predict(LogisticRegression(alpha=20), z, labels, cv=3)
     theirs = confusion_matrix(labels, guesses, normalize="true")
     report = geometry_report(z, labels)
     crowded = [c.label for c in report.classes if "crowded" in c.findings]
@@ -194,6 +211,7 @@ def test_constant_columns_and_more_columns_than_rows_do_no_harm():
         (pd.Series(["b", "b", "a", "a"], index=[3, 2, 1, 0], dtype="category"), ["a", "b"]),
         (torch.tensor([[7.0], [7.0], [-1.0], [-1.0]]), [-1, 7]),
         (["1", "1", 1, 1], [1, "1"]),
+        (pa.array([5, 5, 3, 3]), [3, 5]),
         ([True, True, False, False], [False, True]),
         ([(1, 2), (1, 2), (0, 5), (0, 5)], ["(0, 5)", "(1, 2)"]),
     ],
@@ -203,6 +221,25 @@ def test_labels_of_any_kind(labels, expected):
     report = geometry_report(z, labels)
     assert [c.label for c in report.classes] == expected
     assert report.classes[0].spread == pytest.approx(8**0.5)
+
+
+@pytest.mark.parametrize("column", [pd.Series, pa.array, lambda z: pd.DataFrame(z, dtype="Int64")])
+def test_embeddings_may_be_a_column_of_vectors_or_nullable_columns(column):
+    report = geometry_report(column([[0, 1], [2, 1], [10, 1], [14, 1]]), list("aabb"))
+    assert [c.spread for c in report.classes] == pytest.approx([2**0.5, 8**0.5])
+
+
+@pytest.mark.parametrize(
+    ("z", "labels", "cause"),
+    [
+        (csr_array(np.eye(4)), [0, 0, 1, 1], "toarray"),
+        (pd.DataFrame({"x": range(4), "note": "a"}), [0, 0, 1, 1], "text"),
+        (np.eye(4), 2, "one class for each row"),
+    ],
+)
+def test_input_of_the_wrong_type_names_its_cause(z, labels, cause):
+    with pytest.raises(TypeError, match=cause):
+        geometry_report(z, labels)
 
 
 def test_views_are_stacked_and_minus_100_is_left_out_and_the_input_is_untouched():
@@ -227,6 +264,7 @@ def test_normalize_compares_directions():
         (np.eye(4), ["a", "a", None, "b"], "index 2"),
         (np.eye(4), [0, 0, 1, np.nan], "index 3"),
         (np.eye(4), np.eye(4), "one-hot"),
+        (pd.Series([[1], [2, 3], [4], [5]]), [0, 0, 1, 1], "one length"),
         (np.ones((4, 2)), [0, 0, 1, 1], "equal"),
         ([[0], [1], [np.inf], [2]], [1, 1, 0, 0], "index 2"),
         (np.ones((4002, 1)), np.arange(4002) // 2, "at most 2,000 classes"),

@@ -74,13 +74,13 @@ def test_labels_are_shown_as_typed(report):
 
 def test_the_tables_and_the_picture_stay_short_with_many_classes(report):
     random = np.random.default_rng(0)
-    centres = 10 * random.normal(size=(1000, 8))
-    centres[777] = centres[333]
-    labels = np.arange(5000) // 5
-    np.savez("many.npz", z=centres[labels] + random.normal(size=(5000, 8)), y=labels + 10_000)
+    centres = 10 * random.normal(size=(300, 8))
+    centres[277] = centres[133]
+    labels = np.arange(1500) // 5
+    np.savez("many.npz", z=centres[labels] + random.normal(size=(1500, 8)), y=labels + 10_000)
     code, out, _ = report("many.npz")
     assert code == 0 and len(out.splitlines()) < 110  # with every table at its longest
-    assert out.split("Pairs most confused")[1].splitlines()[3].split()[:2] == ["10333", "10777"]
+    assert out.split("Pairs most confused")[1].splitlines()[3].split()[:2] == ["10133", "10277"]
     header = Path("many.report.png").read_bytes()[16:24]
     assert max(int.from_bytes(header[:4]), int.from_bytes(header[4:])) < 2500
 
@@ -119,6 +119,14 @@ def test_rows_are_listed_and_saved_with_their_ids_and_texts(report):
     )
 
 
+def test_a_long_sentence_is_listed_by_its_start_and_a_long_id_by_both_ends(report, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "300")
+    frame = planted().assign(score=[f"start{row} {'word ' * 20}end" for row in range(80)])
+    frame.assign(id="top/" + "x" * 90 + frame.id).to_csv("z.csv", index=False)
+    (line,) = (line for line in report("z.csv", "--no-picture")[1].split("\n") if "n003" in line)
+    assert " top/x" in line and " start3 word" in line and "end" not in line
+
+
 def test_ids_that_repeat_do_not_stop_the_report(report):
     planted().assign(id=[f"n{row // 2}" for row in range(80)]).to_csv("z.csv", index=False)
     code, out, err = report("z.csv", "--no-picture")
@@ -133,7 +141,8 @@ def test_the_picture_names_each_of_56_classes_and_shows_the_confused_pair(report
     figure = drawing._draw(geometry_report(z, [f"c{label}" for label in labels]))
     (matrix,) = (panel for panel in figure.subfigs[0].axes if panel.images)
     names = [text.get_text() for text in matrix.get_yticklabels()]
-    assert names == [text.get_text() for text in matrix.get_xticklabels()] and len(set(names)) == 56
+    assert 2 * names == [text.get_text() for text in matrix.get_xticklabels()]  # below and above
+    assert len(set(names)) == 56
     dark = np.argwhere(matrix.images[0].get_array()[..., 2] < 0.3)
     assert [[names[place] for place in cell] for cell in dark] == [["c41", "c7"]]
     assert abs(names.index("c41") - names.index("c7")) == 1

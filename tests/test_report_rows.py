@@ -26,7 +26,7 @@ def test_suspects_rank_shuffled_digits_better_than_logistic_regression():
     random, labels = np.random.default_rng(0), truth.copy()
     shuffled = random.choice(len(z), 72, replace=False)
     labels[shuffled] = random.permutation(labels[shuffled])
-    model = LogisticRegression(C=0.1)
+    model = LogisticRegression(alpha=10)
     chances = cross_val_predict(model, z / 16, labels, cv=3, method="predict_proba")
     theirs = average_precision_score(labels != truth, -chances[np.arange(len(z)), labels])
     suspects = geometry_report(z, labels).suspects(len(z))
@@ -44,6 +44,38 @@ def test_rows_that_share_one_wrong_label_do_not_vouch_for_each_other(count):
     labels[:15] = "haskell"
     found = {(s.row, s.label, s.suggested) for s in geometry_report(z, labels).suspects(None)}
     assert found == {(row, "haskell", "fonts") for row in range(15)}
+
+
+def test_the_wrong_labels_are_listed_even_if_a_fifth_are_wrong():
+    z, truth = blobs(6 * np.eye(10, 16), 60)
+    labels = truth.copy()
+    labels[::5] = (truth[::5] + np.random.default_rng(0).integers(1, 10, 120)) % 10
+    assert {s.row for s in geometry_report(z, labels).suspects(None)} == set(range(0, 600, 5))
+
+
+@pytest.mark.parametrize(("copies", "noise"), [(4, 0), (20, 0.01), (40, 0), (40, 0.01)])
+def test_copies_are_grouped_and_do_not_tell_a_row_its_own_label(copies, noise):
+    # The first two classes coincide, so any classifier is wrong for half of their rows.
+    z, labels = blobs(12 * np.eye(2, 32)[[0, 0, 1]], 40)
+    labels[-1] = 0
+    z = z.repeat(copies, axis=0) + np.random.default_rng(1).normal(0, noise, (120 * copies, 32))
+    report = geometry_report(z, labels.repeat(copies))
+    assert report.duplicates() == np.arange(len(z)).reshape(120, copies).tolist()
+    assert (report[0].crowding + report[1].crowding) / 2 == pytest.approx(0.5, abs=0.15)
+    assert [s.row for s in report.suspects(copies)] == list(range(119 * copies, len(z)))
+
+
+def test_one_repeated_row_is_suspect_if_its_label_is_wrong_or_is_outnumbered():
+    z, labels = blobs(6 * np.eye(2, 32), 200)
+    z[:5], labels[:5] = z[0], 1
+    z[10:20], labels[10] = z[10], 1
+    assert {s.row for s in geometry_report(z, labels).suspects(None)} == {0, 1, 2, 3, 4, 10}
+
+
+def test_a_collapsed_class_is_not_judged_by_the_few_rows_that_wrongly_bear_its_label():
+    z, labels = blobs(10 * np.eye(3, 32), 60, np.array([[0], [1], [1]]))
+    labels[[70, 130]] = 0
+    assert {s.row for s in geometry_report(z, labels).suspects(None)} == {70, 130}
 
 
 def test_a_small_class_that_stands_apart_is_not_suspect_nor_is_a_class_of_one_row():
@@ -71,6 +103,13 @@ def test_rows_that_lie_close_by_chance_in_few_dimensions_are_no_duplicates(width
     assert geometry_report(z, labels).duplicates() == [[4, 5]]
 
 
+def test_short_rows_are_no_duplicates_for_being_short():
+    z, labels = blobs(np.zeros((2, 64)), 100)
+    z[:10] *= 0.1
+    z[1] = 1.01 * z[0]
+    assert geometry_report(z, labels).duplicates() == [[0, 1]]
+
+
 def test_tight_classes_are_no_groups_of_duplicates():
     centres = np.random.default_rng(1).normal(size=(60, 32))
     assert geometry_report(*blobs(centres, 5, 0.01)).duplicates() == []
@@ -84,11 +123,10 @@ def test_outliers_are_the_rows_farthest_from_their_nearest(count):
     np.fill_diagonal(distances, np.inf)
     nearest = distances.min(1)
     report = geometry_report(z, labels)
-    rows = np.argsort(-nearest)[:20]
-    assert [(o.row, o.label) for o in report.outliers()] == list(
-        zip(rows, labels[rows], strict=True)
-    )
-    assert [o.distance for o in report.outliers()] == pytest.approx(nearest[rows], rel=1e-5)
+    rows, found = np.argsort(-nearest, kind="stable")[:100], report.outliers(100)
+    assert {(o.row, o.label) for o in found} == set(zip(rows, labels[rows], strict=True))
+    assert report.outliers() == found[:20]
+    assert [o.distance for o in found] == pytest.approx(nearest[rows], rel=1e-5)
     assert report.outliers(None)[0].row == 7 and len(report.outliers(None)) < 0.01 * len(z)
     assert report.outliers(1)[0].score == pytest.approx(nearest[7] / np.median(nearest), rel=0.02)
 
@@ -151,8 +189,8 @@ def test_a_mapped_file_is_neither_copied_nor_compared_pair_by_pair(
     np.save(tmp_path / "z.npy", z.astype(np.float32))
     z, pairs, distances = np.load(tmp_path / "z.npy", mmap_mode="r"), [], search.pairwise_distances
 
-    def counted(x, y, squared):
-        pairs.append(len(x) * len(y))
+    def counted(x, y=None, *, squared):
+        pairs.append(len(x) * len(x if y is None else y))
         return distances(x, y, squared)
 
     monkeypatch.setattr(search, "pairwise_distances", counted)

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from simkernels import checks
-from simkernels.analysis.report.classifier import FITTED_ROWS, classify
+from simkernels.analysis.report.classifier import classify
+from simkernels.analysis.report.copies import find_copies
 from simkernels.analysis.report.inputs import labelled_rows
 from simkernels.analysis.report.listings import Listings, Outlier, Suspect
 from simkernels.analysis.report.modes import nearest_mode_overlaps
@@ -27,7 +28,7 @@ __all__ = ["ClassFigures", "GeometryReport", "Outlier", "PairFigures", "Suspect"
 
 COLLAPSED, LOOSE = 0.25, 1.5  # of the typical spread
 RARE = 0.2  # of the mean count
-# The larger or tighter of two classes that coincide keeps its rows, but its overlaps show it.
+# The larger of two classes that coincide keeps its rows. But it takes those of the other.
 ENGULFED = 0.5
 _POINT = 1e-4  # of the usual distance to the nearest class: a smaller spread is no spread
 _TAU_RANGE = 1e12  # times the typical spread, either way: squared distances then fit in float32
@@ -56,10 +57,12 @@ def geometry_report(
             f"tau must be within a factor of {_TAU_RANGE:g} of the typical class's spread, "
             f"{typical * unit:.4g}, but got {tau:g}."
         )
-    with torch.autocast("cpu", enabled=False):  # These two work in float32.
+    with torch.autocast("cpu", enabled=False):  # These work in float32.
         search = Search(rows)
         neighbours = search.neighbours()
-        verdicts = classify(moments, neighbours, search.sample(FITTED_ROWS))
+        copies = find_copies(search, neighbours, typical)
+        verdicts = classify(moments, search, neighbours, copies.originals(rows))
+        listings = Listings.of(rows, verdicts, search.nearest(neighbours), copies)
     confusion = _tally(rows.classes, verdicts.given, len(names))
     # Where classes take equally many rows, or none, the usual runner-up is the neighbour.
     rivals = confusion * (len(rows) + 1) + _tally(rows.classes, verdicts.suggested, len(names))
@@ -75,14 +78,16 @@ def geometry_report(
         "covariance": matrix(1 / (1 + mahalanobis_separations(moments) / 4)),
         "nearest_mode": matrix(nearest_mode_overlaps(moments, scale)),
     }
-    engulfed = np.all([overlap > ENGULFED for overlap in overlaps.values()], axis=0)
+    taken = confusion.T / rows.groups.counts  # [a, b]: the share of b's rows that a takes
+    engulfs = np.all([figure > ENGULFED for figure in (taken, *overlaps.values())], axis=0)
+    lost = moments.counts - torch.tensor(confusion.diagonal())
     per_class = zip(
         names,
         rows.groups.counts.tolist(),
         _optional(spreads * unit, single),
         _optional(spreads / typical, single),
         _optional(moments.dimensions(), moments.counts < FEW_ROWS),
-        _optional((moments.counts - torch.tensor(confusion.diagonal())) / moments.counts, single),
+        _optional(lost / moments.counts, single),
         rivals.argmax(axis=1).tolist(),
         strict=True,
     )
@@ -98,7 +103,7 @@ def geometry_report(
             crowding=crowding,
             neighbour=names[nearest],
             findings=_findings(
-                relative, count / mean_count, engulfed[own, nearest] or (crowding or 0) > limit
+                relative, count / mean_count, engulfs[own, nearest] or (crowding or 0) > limit
             ),
         )
         for own, (name, count, spread, relative, dimensions, crowding, nearest) in enumerate(
@@ -113,7 +118,7 @@ def geometry_report(
         classes=classes,
         **overlaps,
         confusion=confusion,
-        _listings=Listings.of(rows, neighbours, verdicts, typical),
+        _listings=listings,
     )
 
 

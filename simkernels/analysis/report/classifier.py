@@ -5,6 +5,7 @@ the class sizes. Their powers are fitted, so the means count for little where cl
 modes.
 """
 
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -14,17 +15,19 @@ from scipy.special import softmax
 from torch import Tensor
 
 from simkernels.analysis.report.inputs import LabelledRows
-from simkernels.analysis.report.moments import Moments, whiten
-from simkernels.analysis.report.search import Neighbours
+from simkernels.analysis.report.moments import Moments, dots, means_of
+from simkernels.analysis.report.search import Neighbours, Search
 from simkernels.batch import Floats, Integers
 from simkernels.ops import pairwise_distances
 
-FITTED_ROWS = 2048  # plenty for three numbers
-_WRONG_SHARE = 0.04  # of the labels, as assumed before any row is seen
+_FITTED_ROWS = 2048  # plenty for four numbers
+_FEWEST_VOTERS = 8
+_WRONG_SHARE = 0.04  # of the labels, at least: a fit cannot tell fewer from an overlap of classes
 _CANDIDATES = 16  # classes for each row, so that no table is [n, K]
 _USUAL_POWERS = np.array([0.5, 0.6, 0.4])  # of the means, the votes and the sizes
 _SPARE_VOTES = 0.05  # shared out by size, so that no class is ruled out
 _ROUNDS = 2
+_EXCESS = 5  # A lower factor takes the long tails of hard classes for common mistakes.
 
 
 class Verdicts(NamedTuple):
@@ -35,12 +38,29 @@ class Verdicts(NamedTuple):
     log_odds: Tensor  # that the label is wrong; -inf for the only row of a class
 
 
-def classify(moments: Moments, neighbours: Neighbours, sample: Integers) -> Verdicts:
-    rows = moments.rows
-    shares = (moments.counts / len(rows)).float()
+def classify(
+    moments: Moments, search: Search, neighbours: Neighbours, originals: Integers
+) -> Verdicts:
+    """A copy would tell a row its own label. So only the originals are judged, for their copies."""
+    rows, sample = moments.rows, search.sample(_FITTED_ROWS)
+    kept, places = np.unique(originals, return_inverse=True)
+    if len(kept) < len(rows):
+        rows, neighbours = rows.only(kept), neighbours.among(kept)
+        sample = np.unique(places[sample])
+        if neighbours.distances[:, :_FEWEST_VOTERS].isinf().any():
+            search = Search(rows)
+            neighbours, sample = search.neighbours(), search.sample(_FITTED_ROWS)
+    return Verdicts(*(each[places] for each in _judge(rows, moments, neighbours, sample)))
+
+
+def _judge(
+    rows: LabelledRows, moments: Moments, neighbours: Neighbours, sample: Integers
+) -> Verdicts:
+    counts = torch.from_numpy(rows.groups.counts)
+    shares = counts.float() / len(rows)
     ballot = _Ballot(rows, neighbours, shares)
-    candidates, nearness = _shortlist(moments, ballot)
-    is_single = (moments.counts < 2)[rows.classes]
+    candidates, nearness = _shortlist(rows, moments, ballot)
+    is_single = (counts < 2)[rows.classes]
     votes = ballot.log_votes(candidates, shares.new_ones(len(rows)))
     log_sizes = shares.log()[candidates]
     sample = sample[~is_single[sample].numpy()]
@@ -53,19 +73,22 @@ def classify(moments: Moments, neighbours: Neighbours, sample: Integers) -> Verd
 
     # A fit would take a common slip for an overlap of two classes. So one that expects many slips
     # goes first, and is believed only where it is very sure.
-    powers = _fitted_powers(opinions, np.full(len(sample), 0.25))
-    slips = _slips(weigh(powers, votes), candidates, shares, unlikely=1e-4)
+    own_shares = shares[rows.classes]
+    fit = partial(_fit, opinions, own_shares[sample].double().numpy())
+    powers, wrong_share = fit(np.full(len(sample), 0.25))
+    slips = _slips(weigh(powers, votes), candidates, len(shares), unlikely=1e-4)
     for _ in range(_ROUNDS):
-        powers = _fitted_powers(opinions, slips[sample].double().numpy())
+        powers, wrong_share = fit(slips[sample].double().numpy())
         logits = weigh(powers, votes)
         # Rows with one wrong label would vouch for each other, so the doubtful vote less.
         trust = ((logits[:, 0] - logits.amax(dim=1)) / 2).exp().clamp(min=1e-3)
         votes = ballot.log_votes(candidates, trust)
         logits = weigh(powers, votes)
-        slips = _slips(logits, candidates, shares, unlikely=0.1)
+        slips = _slips(logits, candidates, len(shares), unlikely=0.1)
     suggested = candidates.gather(1, logits[:, 1:].argmax(dim=1, keepdim=True) + 1)[:, 0]
     given = torch.where(logits[:, 0] == logits.amax(dim=1), rows.classes, suggested)
-    log_odds = logits[:, 1:].logsumexp(dim=1) - logits[:, 0] + slips.log()
+    prior_odds = slips.maximum(wrong_share * own_shares) / (1 - wrong_share)
+    log_odds = logits[:, 1:].logsumexp(dim=1) - logits[:, 0] + prior_odds.log()
     return Verdicts(given, suggested, log_odds.masked_fill(is_single, -torch.inf))
 
 
@@ -87,7 +110,7 @@ class _Ballot:
         if trust is not None:
             weights = weights * trust.index_select(0, voters).view_as(weights)
         classes = self.rows.classes.index_select(0, voters).view_as(weights)
-        votes = (_SPARE_VOTES * self.shares).repeat(len(weights), 1)
+        votes = (_SPARE_VOTES * self.shares).expand(len(weights), -1).clone()
         return votes.scatter_add_(1, classes, weights / weights.sum(dim=1, keepdim=True)).log_()
 
     def log_votes(self, candidates: Tensor, trust: Tensor) -> Tensor:
@@ -98,31 +121,36 @@ class _Ballot:
         return votes
 
 
-def _shortlist(moments: Moments, ballot: _Ballot) -> tuple[Tensor, Tensor]:
+def _shortlist(rows: LabelledRows, moments: Moments, ballot: _Ballot) -> tuple[Tensor, Tensor]:
     """[n, C] each: a row's own class and then its likeliest others, and its nearness to them.
 
     The nearness is a Gaussian's log density, as in linear discriminant analysis.
     """
-    rows, counts = moments.rows, moments.counts
+    counts = torch.from_numpy(rows.groups.counts // rows.views).float()  # of samples
+    means = moments.means if rows is moments.rows else means_of(rows)
     # With this ridge a row's leverage is about 1/40 at most, so the metric need not leave it out.
     strength = 0.1 + 40 * rows.width / len(rows)
     ridge = moments.ridge(strength, capped=True)
-    inverse = whiten(torch.eye(rows.width, dtype=torch.float64), moments.factor(ridge))
+    inverse = moments.whitening(ridge)
     # The ridge is to change the metric's shape, not its scale.
     metric = (inverse * ((1 + strength) * moments.shares.sum()).sqrt()).float()
-    variance = (1 + strength) * (rows.width - float(ridge @ inverse.square().sum(dim=1)))
-    means = (moments.means - moments.centre).float() @ metric
-    rest = (counts - 1).clamp(min=1)
-    # A sample mean strays by variance / n. Without the row, its own class's mean is farther too.
-    strays, own_strays = (variance / counts).float(), (variance / rest).float()
-    stretch = (counts / rest).square().float()
+    variance = (1 + strength) * (rows.width - float(ridge @ inverse.square().sum(dim=0)))
+    means = dots((means - moments.centre).float(), metric)
+    # A sample mean strays by variance / n.
+    strays, own_strays = variance / counts, variance / (counts - 1).clamp(min=1)
     shape = len(rows), min(_CANDIDATES, len(counts))
     candidates, nearness = torch.empty(shape, dtype=torch.int64), means.new_empty(shape)
     for places in rows.pieces():
         here = slice(places[0], places[-1] + 1)
-        points, own = rows.take(places).sub_(moments.centre).float(), rows.classes[here, None]
-        squares = pairwise_distances(points @ metric, means, squared=True)
-        to_own = squares.gather(1, own) * stretch[own] - own_strays[own]
+        points = dots(rows.take(places).sub_(moments.centre).float(), metric)
+        squares, own = pairwise_distances(points, means, squared=True), rows.classes[here, None]
+        # Its own class's mean lies farther off without the sample, or if that is all, the view.
+        gaps = points.sub_(means[own[:, 0]]).unflatten(0, (-1, rows.views))
+        others = counts[own[:: rows.views], None] - 1
+        gaps += torch.where(
+            others > 0, gaps.mean(dim=1, keepdim=True) / others, gaps / max(rows.views - 1, 1)
+        )
+        to_own = gaps.square_().sum(dim=2).view(-1, 1) - own_strays[own]
         table = (squares - strays).scatter_(1, own, to_own)
         table = (table.amin(dim=1, keepdim=True) - table) / 2
         likely = (table + ballot.table(here)).scatter_(1, own, torch.inf)
@@ -131,29 +159,38 @@ def _shortlist(moments: Moments, ballot: _Ballot) -> tuple[Tensor, Tensor]:
     return candidates, nearness
 
 
-def _fitted_powers(opinions: Floats, slips: Floats) -> list[float]:
-    """The most probable, for opinions [R, C, 3] with each row's own class first."""
+def _fit(opinions: Floats, shares: Floats, slips: Floats) -> tuple[list[float], float]:
+    """The most probable powers, and share of wrong labels.
+
+    `opinions` is [R, C, 3], with each row's own class first. `shares` [R] is that class's size.
+    """
+    usual = np.append(_USUAL_POWERS, _WRONG_SHARE)
 
     def cost(logs: Floats) -> tuple[float, Floats]:
-        powers = _USUAL_POWERS * np.exp(logs)
-        chances = softmax(opinions @ powers, axis=1)
-        right = (1 - _WRONG_SHARE) * chances[:, 0]
-        likelihoods = right + slips
-        slopes = right / likelihoods @ (opinions[:, 0] - (chances[:, None] @ opinions)[:, 0])
-        # A log-normal prior keeps the powers usual where rows are few, or all are easy.
-        return logs @ logs - np.log(likelihoods).sum(), 2 * logs - powers * slopes
+        values = usual * np.exp(logs)
+        chances, wrong = softmax(opinions @ values[:3], axis=1), values[3]
+        right = (1 - wrong) * chances[:, 0]
+        likelihoods = right + np.maximum(slips, wrong * shares)
+        slopes = np.append(
+            right / likelihoods @ (opinions[:, 0] - (chances[:, None] @ opinions)[:, 0]),
+            (((wrong * shares > slips) * shares - chances[:, 0]) / likelihoods).sum(),
+        )
+        # A log-normal prior keeps the values usual where rows are few, or all are easy.
+        return logs @ logs - np.log(likelihoods).sum(), 2 * logs - values * slopes
 
-    fit = minimize(cost, np.zeros(3), jac=True, bounds=[(-20, 3)] * 3, tol=1e-5)
-    powers: list[float] = (_USUAL_POWERS * np.exp(fit.x)).tolist()
-    return powers
+    bounds = [*[(-20, 3)] * 3, (0, np.log(0.5 / _WRONG_SHARE))]
+    *powers, wrong = usual * np.exp(
+        minimize(cost, np.zeros(4), jac=True, bounds=bounds, tol=1e-5).x
+    )
+    return list(map(float, powers)), float(wrong)
 
 
-def _slips(logits: Tensor, candidates: Tensor, shares: Tensor, unlikely: float) -> Tensor:
-    """[n]: the chance that a row of its likeliest class gets its label by mistake.
+def _slips(logits: Tensor, candidates: Tensor, size: int, unlikely: float) -> Tensor:
+    """[n]: the chance that a row of its likeliest class gets its label by a common mistake.
 
-    Slips follow the classes' sizes, unless far more rows share one than the classifier expects.
+    That is one that far more rows share than the classifier expects. Otherwise it is 0 or less.
     """
-    chances, size = logits.softmax(dim=1), len(shares)
+    chances = logits.softmax(dim=1)
     likeliest = candidates.gather(1, logits.argmax(dim=1, keepdim=True))
     mistakes = likeliest * size + candidates  # [n, C]
     is_unlikely = chances < unlikely
@@ -161,5 +198,6 @@ def _slips(logits: Tensor, candidates: Tensor, shares: Tensor, unlikely: float) 
     expected = mistakes.flatten().bincount(chances.mul_(is_unlikely).flatten())[own]
     seen = own.bincount(is_unlikely[:, 0].float())[own]
     # Less two standard deviations, so that a coincidence counts for nothing.
-    beyond = (seen - 2 * seen.sqrt() - 2 * expected) / likeliest[:, 0].bincount()[likeliest[:, 0]]
-    return beyond.maximum(_WRONG_SHARE * shares[candidates[:, 0]])
+    return (seen - 2 * seen.sqrt() - _EXCESS * expected) / likeliest[:, 0].bincount()[
+        likeliest[:, 0]
+    ]

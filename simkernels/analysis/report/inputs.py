@@ -1,7 +1,7 @@
 """Embeddings of any array type and labels of any kind, checked and grouped."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from scipy.sparse import issparse
 from torch import Tensor
 
 from simkernels import checks
@@ -64,8 +65,14 @@ class LabelledRows:
             rows = torch.nn.functional.normalize(rows, eps=torch.finfo(rows.dtype).tiny)
         return rows.div_(self.unit)
 
+    def only(self, places: Integers) -> "LabelledRows":
+        """They must ascend, and include a row of each class."""
+        _, groups = group(self.classes.numpy()[places])
+        return replace(self, order=self.order[places], groups=groups)
+
     def pieces(self) -> Iterator[Integers]:
-        return in_pieces(np.arange(len(self)))
+        """No sample is split."""
+        return in_pieces(np.arange(len(self)), -(-_PIECE_ROWS // self.views) * self.views)
 
 
 def in_pieces(places: Integers, size: int = _PIECE_ROWS) -> Iterator[Integers]:
@@ -90,7 +97,7 @@ def labelled_rows(embeddings: Any, labels: Any, normalize: bool) -> LabelledRows
     if len(bad):
         raise ValueError(
             f"embeddings must be finite, but {len(bad)} of the rows hold NaN or infinity; the "
-            f"first is at index {bad.min()}."
+            f"first is at index {bad.min()}. Remove them."
         )
     # Working near 1 keeps fourth powers in range. A power of two rounds nothing.
     return replace(rows, unit=2.0 ** (math.frexp(peaks.max())[1] - 1))
@@ -100,31 +107,42 @@ def _as_array(embeddings: Any) -> Tensor | NDArray[Any]:
     if isinstance(embeddings, Tensor):
         z = embeddings.detach().cpu()
         return checks.embeddings(z if z.is_floating_point() or z.is_complex() else z.double())
-    array = np.asarray(embeddings)
+    if issparse(embeddings):
+        raise TypeError("embeddings must be dense, but got a sparse matrix. Use toarray().")
+    try:
+        array = np.asarray(embeddings)
+        if array.dtype.kind == "O":  # a column of vectors, or pandas' nullable numbers
+            array = np.array(array.tolist())
+    except ValueError as error:
+        raise ValueError("each row of embeddings must be a vector of one length.") from error
     if array.dtype.kind not in "biuf":
-        raise TypeError(f"embeddings must hold real numbers, but got {array.dtype} values.")
+        kind = {"O": "missing or mixed", "U": "text"}.get(array.dtype.kind, array.dtype)
+        raise TypeError(f"embeddings must hold real numbers only, but got {kind} values.")
     checks.embeddings(torch.zeros(()).expand(array.shape))
     return array
 
 
 def _number(labels: Any) -> tuple[Integers, list[Label]]:
     """Each row's class, from 0 in natural order or else -100, and the classes' labels."""
-    if labels is None or isinstance(labels, str):
+    if isinstance(labels, str) or not isinstance(labels, Iterable):
         raise TypeError(f"labels must hold one class for each row, but got {labels!r}.")
-    shape = getattr(labels, "shape", None)
-    if shape is not None:
+    if not isinstance(labels, Tensor) and hasattr(labels, "__array__"):
+        labels = np.asarray(labels)
+    if (shape := getattr(labels, "shape", None)) is not None:
         if not shape or tuple(shape[1:]) not in ((), (1,)):
             raise ValueError(
                 f"labels must be [N] or [N, 1], one class for each row, but got shape "
                 f"{list(shape)}. For one-hot labels, pass labels.argmax(1)."
             )
         labels = labels.flatten().tolist() if isinstance(labels, Tensor) else np.ravel(labels)
+    kinds: Integers | slice = slice(None)
     if isinstance(labels, np.ndarray) and labels.dtype.kind in "biuU":
-        labels = labels.tolist()
+        labels, kinds = np.unique(labels, return_inverse=True)
     values = [plain(label, index) for index, label in enumerate(labels)]
     distinct = sorted(set(values) - {IGNORED_LABEL}, key=_natural)
     codes = {label: code for code, label in enumerate(distinct)}
-    return np.array([codes.get(value, IGNORED_LABEL) for value in values], np.int64), distinct
+    numbers = np.array([codes.get(value, IGNORED_LABEL) for value in values], np.int64)
+    return numbers[kinds], distinct
 
 
 def _natural(label: Label) -> tuple[Any, ...]:

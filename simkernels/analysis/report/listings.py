@@ -2,22 +2,17 @@
 
 import math
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
-import torch
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
 from scipy.special import expit
 
 from simkernels import checks
 from simkernels.analysis.report.classifier import Verdicts
+from simkernels.analysis.report.copies import Copies
 from simkernels.analysis.report.inputs import LabelledRows
 from simkernels.analysis.report.labels import Label
-from simkernels.analysis.report.search import Neighbours
 from simkernels.batch import Floats, Integers, group
-
-NEARLY_EQUAL = 0.25  # of the typical spread, at most
-_CHANCE_PAIRS = 0.01  # how many duplicates a whole set of distinct rows may be expected to show
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,20 +45,16 @@ class Listings:
     duplicate_distance: float
 
     @classmethod
-    def of(
-        cls, rows: LabelledRows, neighbours: Neighbours, verdicts: Verdicts, spread: float
-    ) -> "Listings":
-        unit = rows.unit * neighbours.unit
-        radius = min(NEARLY_EQUAL * spread / neighbours.unit, _nearer_than_chance(neighbours))
+    def of(cls, rows: LabelledRows, verdicts: Verdicts, nearest: Floats, copies: Copies) -> Self:
         return cls(
             rows.names,
             rows.samples,
             rows.classes.numpy(),
             verdicts.suggested.numpy(),
             verdicts.log_odds.double().numpy(),
-            neighbours.distances[:, 0].double().sqrt().numpy() * unit,
-            _linked(rows, neighbours, radius),
-            radius * unit,
+            nearest,
+            copies.numbers,
+            copies.distance,
         )
 
     def suspects(self, count: int | None) -> list[Suspect]:
@@ -101,27 +92,3 @@ class Listings:
         order = order[scores[order] > threshold]
         firsts = np.unique(self.samples[order], return_index=True)[1]
         return order[np.sort(firsts)][:count]
-
-
-def _nearer_than_chance(neighbours: Neighbours) -> float:
-    """A distance within which distinct rows seldom fall. In few dimensions it is very small.
-
-    The number of rows within r of a row grows as r^m, and two of its neighbours give m.
-    """
-    rows, count = neighbours.distances.shape
-    inner, outer = (neighbours.distances[:, rank].double() for rank in ((count - 1) // 2, -1))
-    inner, outer = inner[inner > 0], outer[inner > 0]
-    if not len(inner):
-        return 0.0
-    inverse_dimension = math.log2((outer / inner).median()) / 2
-    return float(outer.median().sqrt() * (_CHANCE_PAIRS / rows / count) ** inverse_dimension)
-
-
-def _linked(rows: LabelledRows, neighbours: Neighbours, radius: float) -> Integers:
-    """[n]: the same number for samples that a chain of steps within the radius joins."""
-    is_near = neighbours.distances <= radius**2
-    starts = np.repeat(rows.samples.astype(np.int32), torch.count_nonzero(is_near, dim=1).numpy())
-    ends = rows.samples.astype(np.int32)[neighbours.places.numpy()[is_near.numpy()]]
-    links = coo_array((np.ones(len(ends), bool), (starts, ends)), shape=(len(rows.source),) * 2)
-    copies: Integers = connected_components(links, directed=False)[1].astype(np.int64)
-    return copies[rows.samples]

@@ -22,7 +22,7 @@ class Moments:
     def __init__(self, rows: LabelledRows) -> None:
         self.rows = rows
         self.counts = torch.from_numpy(rows.groups.counts).double()  # [K]
-        self.means = _means(rows, self.counts)  # [K, d]
+        self.means = means_of(rows)  # [K, d]
         self.centre = self.means.median(dim=0).values  # [d]
         # Each class counts alike once it has rows enough, so that no large one sets the metric.
         self.shares = (self.counts - 1).clamp(max=max(rows.width, _MIN_POOLED_ROWS))  # [K]
@@ -69,10 +69,12 @@ class Moments:
             scales.clamp_(max=scales[scales > 0].median())
         return torch.where(scales > 0, scales * strength, 1.0)
 
-    def factor(self, ridge: Tensor) -> Tensor:
-        """The upper Cholesky factor of the scatter with this ridge."""
-        upper: Tensor = torch.linalg.cholesky(torch.diag(ridge).add_(self.scatter), upper=True)
-        return upper
+    def whitening(self, ridge: Tensor) -> Tensor:
+        """[d, d]: the directions in which the scatter with this ridge is the identity."""
+        lower = torch.linalg.cholesky(torch.diag(ridge).add_(self.scatter))
+        identity = torch.eye(len(lower), dtype=lower.dtype)
+        inverse: Tensor = torch.linalg.solve_triangular(lower, identity, upper=False)
+        return inverse.contiguous()
 
     def _add_up(self) -> None:
         """A class's Gram matrix is taken on its smaller side. A d x d one serves the pool too."""
@@ -81,8 +83,7 @@ class Moments:
         for own in np.flatnonzero(is_tall):
             gram = torch.zeros_like(self.scatter)
             for places in in_pieces(groups.members(np.array([own]))):
-                residuals = self._noted_residuals(places)
-                gram.addmm_(residuals.T, residuals)
+                gram += dots(self._noted_residuals(places).T)
             self._gram_squares[own] = gram.norm().square()
             self.scatter.addcmul_(gram, weights[int(own)])
         short = np.flatnonzero(~is_tall)
@@ -93,8 +94,9 @@ class Moments:
             places = groups.members(classes)
             residuals = self._noted_residuals(places)
             blocks = residuals.split(groups.counts[classes].tolist())
-            self._gram_squares[classes] = torch.stack([(b @ b.T).square().sum() for b in blocks])
-            self.scatter.addmm_(residuals.T, residuals * weights[self.rows.classes[places], None])
+            for index, block in zip(classes.tolist(), blocks, strict=True):
+                self._gram_squares[index] = dots(block).square().sum()
+            self.scatter += dots(residuals.mul_(weights.sqrt()[self.rows.classes[places], None]).T)
 
     def _noted_residuals(self, places: Integers) -> Tensor:
         residuals = self.residuals(places)
@@ -105,19 +107,19 @@ class Moments:
         return residuals
 
 
-def _means(rows: LabelledRows, counts: Tensor) -> Tensor:
+def means_of(rows: LabelledRows) -> Tensor:
     # From each class's first row, so that equal rows leave residuals of exactly zero.
     origins = rows.take(rows.groups.offsets[:-1])
     sums = torch.zeros_like(origins)
     for places in rows.pieces():
         classes = rows.classes[places]
         sums.index_add_(0, classes, rows.take(places).sub_(origins[classes]))
-    return origins + sums / counts[:, None]
+    return origins + sums / torch.from_numpy(rows.groups.counts)[:, None]
 
 
-def whiten(rows: Tensor, upper: Tensor) -> Tensor:
-    whitened: Tensor = torch.linalg.solve_triangular(upper, rows, upper=True, left=False)
-    return whitened
+def dots(x: Tensor, y: Tensor | None = None) -> Tensor:
+    """x @ y.T. Of x with itself, our kernel takes only half."""
+    return pairwise_similarity(x, y, similarity=Dot())
 
 
 def separations(means: Tensor, variances: Tensor, counts: Tensor) -> Tensor:
@@ -134,20 +136,20 @@ def mahalanobis_separations(moments: Moments) -> Tensor:
     """
     rows, free = moments.rows, moments.counts - 1
     # The ridge fades as the rows outnumber the columns.
-    upper = moments.factor(moments.ridge(rows.width / float(free.sum())))
-    means = whiten(moments.means - moments.means.mean(dim=0), upper).contiguous()
+    directions = moments.whitening(moments.ridge(rows.width / float(free.sum())))
+    means = dots(moments.means - moments.means.mean(dim=0), directions)
     weights = moments.shares / free.clamp(min=1)
     squared_radii = torch.empty_like(moments.squared_radii)
     # [a, b]: a's variance along means[b] - means[a]
     along = means.new_zeros(len(means), len(means))
     for places in rows.pieces():
-        residuals, classes = whiten(moments.residuals(places), upper), rows.classes[places]
+        residuals, classes = dots(moments.residuals(places), directions), rows.classes[places]
         squares = residuals.square().sum(dim=1)
         # Whitening fits the rows that it was made from too well. By Sherman and Morrison, this
         # factor gives what a row would show had it been left out.
         inflation = 1 / (1 - squares * weights[classes])
         squared_radii[places] = squares * inflation
-        shadows = pairwise_similarity(residuals, means, similarity=Dot()).mul_(inflation[:, None])
+        shadows = dots(residuals, means).mul_(inflation[:, None])
         along.index_add_(0, classes, (shadows - shadows.gather(1, classes[:, None])).square_())
     along /= moments.counts[:, None]
     gaps = separations(means, moments.class_means(squared_radii), moments.counts)

@@ -13,18 +13,18 @@ import torch
 from torch import Tensor
 
 from simkernels.analysis.report.inputs import LabelledRows, in_pieces
-from simkernels.batch import Integers, group
+from simkernels.batch import Floats, Integers, group
 from simkernels.ops import pairwise_distances
 
 NEIGHBOURS = 32
 EXACT_ROWS = 2048
-_LEADING_OUTLIERS = 32
+_LEADING_OUTLIERS = 100
 _LEAST_CELL = 96  # rows, on average
 _CELLS_OF_A_ROW = 5
 _ROWS_OF_A_CENTRE = 16
 _TILE, _LEAST_TILE_ROWS = 2**19, 256  # entries, and rows enough to repay packing the columns
 _KEPT_ENTRIES = 2**25  # Each row is read several times, but a larger array gets no copy.
-_RECHECKED = 128, 512  # The second round is for when the first leaves other rows in the lead.
+_RECHECKED = 256, 256, 512  # A further round is for when the last leaves other rows in the lead.
 
 
 class Neighbours(NamedTuple):
@@ -32,7 +32,17 @@ class Neighbours(NamedTuple):
 
     places: Tensor  # [n, k] int32
     distances: Tensor  # [n, k] float32, squared
-    unit: float  # of the distances' roots, in that of the rows
+
+    def among(self, kept: Integers) -> "Neighbours":
+        """The lists of these places, numbered anew. The others go last, infinitely far."""
+        numbers = np.full(len(self.places), -1, np.int32)
+        numbers[kept] = np.arange(len(kept))
+        places, distances = numbers[self.places.numpy()[kept]], self.distances.numpy()[kept]
+        distances[places < 0] = np.inf
+        for lists in in_pieces(np.flatnonzero(places.min(axis=1) < 0)):
+            order = lists[:, None], distances[lists].argsort(axis=1, kind="stable")
+            places[lists], distances[lists] = places[order].clip(0), distances[order]
+        return Neighbours(torch.from_numpy(places), torch.from_numpy(distances))
 
 
 class Search:
@@ -48,7 +58,9 @@ class Search:
         self._kept: Tensor | None = None
         if len(rows) * rows.width <= _KEPT_ENTRIES:
             self._kept = self._points(np.arange(len(rows)))
+        self.lengths = torch.empty(len(rows), dtype=torch.float32)  # from the centre
         self.columns = self._without_surplus_copies()
+        self.is_exact = len(self.columns) <= EXACT_ROWS
 
     def sample(self, count: int) -> Integers:
         """At most so many places. Which rows they hold does not depend on the order of rows."""
@@ -57,21 +69,35 @@ class Search:
     def neighbours(self) -> Neighbours:
         shape = len(self.rows), self.count
         found = Neighbours(
-            torch.empty(shape, dtype=torch.int32),
-            torch.empty(shape, dtype=torch.float32),
-            self.unit,
+            torch.empty(shape, dtype=torch.int32), torch.empty(shape, dtype=torch.float32)
         )
-        is_exact = len(self.columns) <= EXACT_ROWS
-        cells = [(np.arange(len(self.rows)), self.columns)] if is_exact else self._cells()
+        cells = [(np.arange(len(self.rows)), self.columns)] if self.is_exact else self._cells()
         for members, columns in cells:
             others = self._points(columns)
             for places in in_pieces(members, max(_LEAST_TILE_ROWS, _TILE // len(columns))):
                 distances = pairwise_distances(self._points(places), others, squared=True)
                 least, picks = _least(distances, self.wanted)
                 self._store(found, places, least, torch.from_numpy(columns).take(picks))
-        if not is_exact:
-            self._recheck_loneliest(found)
         return found
+
+    def nearest(self, found: Neighbours) -> Floats:
+        """[n]: the distance to another row, in the user's unit.
+
+        A cell can only overstate it. So the rows that seem farthest are compared with all, until
+        the lead is held by rows that have been.
+        """
+        squares = found.distances[:, 0].clone()
+        is_known = (squares == 0) | self.is_exact
+        for count in _RECHECKED:
+            if is_known[squares.topk(min(_LEADING_OUTLIERS, len(squares))).indices].all():
+                break
+            places = squares.masked_fill(is_known, -1).topk(count).indices
+            squares[places], is_known[places] = self._nearest_of_all(places.numpy()), True
+        return (squares.double().sqrt() * self.unit * self.rows.unit).numpy()
+
+    def distances_among(self, places: Integers) -> Tensor:
+        """Squared, and ascending in each row."""
+        return pairwise_distances(self._points(places), squared=True).sort().values
 
     def _points(self, places: Integers) -> Tensor:
         if self._kept is not None:
@@ -90,7 +116,9 @@ class Search:
         direction = torch.from_numpy(random.normal(size=self.rows.width))
         shadows = np.empty(len(self.rows))
         for places in self.rows.pieces():
-            shadows[places] = self._points(places).double().mul_(direction).sum(dim=1)
+            points = self._points(places)
+            self.lengths[places] = points.norm(dim=1)
+            shadows[places] = points.double().mul_(direction).sum(dim=1)
         # Shuffled, so that the copies that stay have the labels of all.
         order = random.permutation(len(shadows))
         order = order[shadows[order].argsort(kind="stable")]
@@ -134,28 +162,21 @@ class Search:
                 columns = np.union1d(columns, self.sample(2 * self.wanted))
             yield members, columns
 
-    def _recheck_loneliest(self, found: Neighbours) -> None:
-        """Compares with all rows those that seem farthest from any, so that outliers are real."""
-        checked = np.empty(0, np.int64)
-        for count in _RECHECKED:
-            nearest = found.distances[:, 0]
-            if np.isin(nearest.topk(_LEADING_OUTLIERS).indices, checked).all():
-                return
-            places = nearest.index_fill(0, torch.from_numpy(checked), -1).topk(count).indices
-            points = self._points(places.numpy())
-            least, picks = points[:, :0], places[:, None][:, :0]
-            for columns in in_pieces(self.columns, max(_TILE // count, self.wanted)):
-                distances = pairwise_distances(points, self._points(columns), squared=True)
-                listed = torch.cat([picks, torch.from_numpy(columns).expand(len(places), -1)], 1)
-                least, best = _least(torch.cat([least, distances], 1), self.wanted)
-                picks = listed.gather(1, best)
-            self._store(found, places.numpy(), least, picks)
-            checked = np.append(checked, places)
+    def _nearest_of_all(self, places: Integers) -> Tensor:
+        points, samples = self._points(places), self.rows.samples
+        least = points.new_full((len(places),), torch.inf)
+        for columns in in_pieces(np.sort(self.columns), _TILE // len(places)):
+            distances = pairwise_distances(points, self._points(columns), squared=True)
+            here = np.flatnonzero(np.isin(samples[places], samples[columns]))
+            which, own = np.nonzero(samples[places[here], None] == samples[columns])
+            distances.numpy()[here[which], own] = np.inf
+            least = least.minimum(distances.amin(dim=1))
+        return least
 
     def _store(self, found: Neighbours, places: Integers, least: Tensor, picks: Tensor) -> None:
-        is_own = self.rows.samples[picks.numpy()] == self.rows.samples[places, None]
-        least.numpy()[is_own] = np.inf
-        order = torch.from_numpy(least.numpy().argsort(axis=1)[:, : self.count])
+        distances, voters = least.numpy(), picks.numpy()
+        distances[self.rows.samples[voters] == self.rows.samples[places, None]] = np.inf
+        order = torch.from_numpy(distances.argsort(axis=1)[:, : self.count])
         found.distances.numpy()[places] = least.gather(1, order)
         found.places.numpy()[places] = picks.gather(1, order)
 

@@ -13,6 +13,7 @@ from matplotlib import colormaps, rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure, SubFigure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
+from numpy.typing import NDArray
 from scipy.cluster.hierarchy import leaves_list, linkage
 from scipy.spatial.distance import squareform
 
@@ -30,6 +31,8 @@ from simkernels.cli.report.tables import headline, shortened
 
 NAMED_CLASSES, NAMED_PAIRS = 60, 12
 _LONGEST_NAME = 32
+_ROOMY = 20  # classes
+_DEEP = 0.6  # of the darkest red
 _PLAIN, _FOUND, _DARK = "#8fa9c4", "#d1495b", "#35506e"
 _STYLE: dict[Any, Any] = {
     "text.parse_math": False,  # A label may hold dollar signs.
@@ -63,7 +66,11 @@ def _draw(report: GeometryReport) -> Figure:
     classes, pairs = [report.classes[index] for index in chosen], pairs[:NAMED_PAIRS]
     margin = 0.07 * max(len(_name(figures)) for figures in classes)
     side = max(0.18 * len(chosen), min(0.6 * len(chosen), 5), 2.5)
-    heights = [side + margin + 1.1, 1 + 0.2 * len(pairs), *[2.2] * (size > len(chosen))]
+    heights = [
+        side + margin * (1 + (len(chosen) > _ROOMY)) + 1.1,
+        1 + 0.2 * len(pairs),
+        *[2.2] * (size > len(chosen)),
+    ]
     widths = [side, 2.6 + 1.5 * margin, 1.4, 1.4]
     figure = Figure((max(sum(widths) + margin + 1, 11), sum(heights) + 0.5), layout="constrained")
     figure.suptitle(headline(report), size=14, weight="bold")
@@ -113,16 +120,20 @@ def _confusion(panel: Axes, shares: Floats, classes: Sequence[ClassFigures]) -> 
     colours[lost == 0] = 1
     colours[np.diag_indices(size)] = 0.86, 0.89, 0.93, 1
     panel.imshow(colours, interpolation="nearest", aspect="auto")
-    is_roomy = size <= 20
-    for own, other in np.argwhere(
-        (shares >= (0.005 if is_roomy else 0.05)) | np.eye(size, dtype=bool)
-    ):
-        ink = "0.45" if own == other else "white" if depths[own, other] > 0.6 else "black"
+    is_roomy = size <= _ROOMY
+    is_written = (shares >= (0.005 if is_roomy else 0.05)) | np.eye(size, dtype=bool)
+    for own, other in np.argwhere(is_written).tolist():
+        ink = "0.45" if own == other else "white" if depths[own, other] > _DEEP else "black"
         text = f"{100 * shares[own, other]:.0f}"
         style: dict[str, Any] = {"color": ink, "size": 9 if is_roomy else 6.5, "in_layout": False}
         panel.text(other, own, text, ha="center", va="center_baseline", **style)
     panel.set_xticks(range(size), [_name(figures) for figures in classes], rotation=90)
     _name_rows(panel, classes)
+    # The eye cannot follow a long column down to its name.
+    panel.tick_params(top=not is_roomy, labeltop=not is_roomy)
+    for tick, taken in zip(panel.xaxis.get_major_ticks(), depths.max(axis=0), strict=True):
+        for name in (tick.label1, tick.label2):
+            name.set(weight="bold" if taken > _DEEP else "normal")
     for lines in (panel.hlines, panel.vlines):
         lines(np.arange(size + 1) - 0.5, -0.5, size - 0.5, color="0.88", lw=0.4)
     panel.set(xlim=(-0.5, size - 0.5), ylim=(size - 0.5, -0.5))
@@ -164,7 +175,7 @@ def _named_bars(
     report: GeometryReport,
     classes: Sequence[ClassFigures],
     values: Floats,
-    found: Floats,
+    found: NDArray[np.bool_],
     field: str,
 ) -> None:
     colours = [

@@ -15,13 +15,13 @@ from simkernels.cli.output import printable
 from simkernels.cli.report.named_rows import NamedRows
 
 _LISTED_ROWS, _LISTED_GROUPS, _ROWS_OF_A_GROUP = 10, 4, 3
-_TEXT_COLUMNS, _LONGEST_TEXT = 3, 60
+_TEXT_COLUMNS, _LONGEST_TEXT = 3, 80
 _KEY = f"""\
 spread    radius over the typical class's; collapsed under {COLLAPSED}, loose over {LOOSE}
 dims      how many directions it varies in
 crowding  share of its rows that a classifier gives to other classes, of which
-          the neighbour takes most; crowded over {{limit:.0%}}, or if all its overlaps
-          with the neighbour pass {ENGULFED}
+          the neighbour takes most; crowded over {{limit:.0%}}, or if it takes most of
+          the neighbour's rows and all their overlaps pass {ENGULFED}
 rare      under {RARE:.0%} of the mean number of rows
 confused  the rows of each class that go to the other
 overlap   from 0, far apart, to 1, not told apart
@@ -47,11 +47,11 @@ def show(report: GeometryReport, named: NamedRows, top: int, console: Console) -
         worst = ": " * bool(labels) + ", ".join(labels[:4]) + ", ..." * (len(labels) > 4)
         console.print(f"{len(labels):,} {finding}{worst}")
     differing = sum(map(named.labels_differ, named.duplicates))
-    console.print(f"{len(named.suspects):,} suspect labels")
+    console.print(_counted(named.suspects, "suspect label"))
     console.print(
-        f"{len(named.duplicates):,} groups of duplicates, {differing:,} with mixed labels"
+        f"{_counted(named.duplicates, 'group')} of duplicates, {differing:,} with mixed labels"
     )
-    console.print(f"{len(named.outliers):,} outliers")
+    console.print(_counted(named.outliers, "outlier"))
     console.print()
 
     classes = [
@@ -97,7 +97,7 @@ def _show_rows(named: NamedRows, top: int, console: Console) -> None:
     names = [*named.id_titles, *named.texts][:shown]
 
     def about(row: int) -> list[str]:
-        return [shortened(cell, _LONGEST_TEXT) for cell in named.about(row)[:shown]]
+        return [_cut(cell) for cell in named.about(row)[:shown]]
 
     lines: list[tuple[object, ...]]
     if suspects := named.suspects[:count]:
@@ -126,8 +126,19 @@ def shortened(text: object, longest: int) -> str:
     return text if len(text) <= longest else f"{text[:half]}…{text[1 - half :]}"
 
 
+def _cut(cell: object) -> str:
+    """A sentence loses its end, and a path or an id its middle."""
+    text = printable(cell)
+    is_long_sentence = len(text) > _LONGEST_TEXT and " " in text
+    return f"{text[: _LONGEST_TEXT - 1]}…" if is_long_sentence else shortened(text, _LONGEST_TEXT)
+
+
 def _part(listed: Sized, total: int) -> str:
     return f" ({len(listed)} of {total:,})"
+
+
+def _counted(things: Sized, noun: str) -> str:
+    return f"{len(things):,} {noun}" + "s" * (len(things) != 1)
 
 
 def _figure(value: float | None, form: str, rough: bool) -> str:
