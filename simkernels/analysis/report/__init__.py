@@ -60,9 +60,9 @@ def geometry_report(
     with torch.autocast("cpu", enabled=False):  # These work in float32.
         search = Search(rows)
         neighbours = search.neighbours()
-        copies = find_copies(search, neighbours, typical)
+        nearest, copies = search.nearest(neighbours), find_copies(search, neighbours, typical)
         verdicts = classify(moments, search, neighbours, copies.originals(rows))
-        listings = Listings.of(rows, verdicts, search.nearest(neighbours), copies)
+    listings = Listings.of(rows, verdicts, nearest, copies)
     confusion = _tally(rows.classes, verdicts.given, len(names))
     # Where classes take equally many rows, or none, the usual runner-up is the neighbour.
     rivals = confusion * (len(rows) + 1) + _tally(rows.classes, verdicts.suggested, len(names))
@@ -101,12 +101,12 @@ def geometry_report(
             relative_spread=relative,
             dimensions=dimensions,
             crowding=crowding,
-            neighbour=names[nearest],
+            neighbour=names[rival],
             findings=_findings(
-                relative, count / mean_count, engulfs[own, nearest] or (crowding or 0) > limit
+                relative, count / mean_count, engulfs[own, rival] or (crowding or 0) > limit
             ),
         )
-        for own, (name, count, spread, relative, dimensions, crowding, nearest) in enumerate(
+        for own, (name, count, spread, relative, dimensions, crowding, rival) in enumerate(
             per_class
         )
     )

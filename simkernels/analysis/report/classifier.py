@@ -27,6 +27,7 @@ _CANDIDATES = 16  # classes for each row, so that no table is [n, K]
 _USUAL_POWERS = np.array([0.5, 0.6, 0.4])  # of the means, the votes and the sizes
 _SPARE_VOTES = 0.05  # shared out by size, so that no class is ruled out
 _ROUNDS = 2
+_TABLE_ROWS = 2048  # at a time, so that no temporary is large
 _EXCESS = 5  # A lower factor takes the long tails of hard classes for common mistakes.
 
 
@@ -41,15 +42,17 @@ class Verdicts(NamedTuple):
 def classify(
     moments: Moments, search: Search, neighbours: Neighbours, originals: Integers
 ) -> Verdicts:
-    """A copy would tell a row its own label. So only the originals are judged, for their copies."""
+    """A copy would tell a row its own label. So only the originals are judged, for their copies.
+
+    This uses up `neighbours`.
+    """
     rows, sample = moments.rows, search.sample(_FITTED_ROWS)
     kept, places = np.unique(originals, return_inverse=True)
     if len(kept) < len(rows):
-        rows, neighbours = rows.only(kept), neighbours.among(kept)
+        rows, neighbours = rows.only(kept), neighbours.reduce_to(kept)
         sample = np.unique(places[sample])
         if neighbours.distances[:, :_FEWEST_VOTERS].isinf().any():
-            search = Search(rows)
-            neighbours, sample = search.neighbours(), search.sample(_FITTED_ROWS)
+            neighbours = Search(rows).completed(neighbours)
     return Verdicts(*(each[places] for each in _judge(rows, moments, neighbours, sample)))
 
 
@@ -62,12 +65,13 @@ def _judge(
     candidates, nearness = _shortlist(rows, moments, ballot)
     is_single = (counts < 2)[rows.classes]
     votes = ballot.log_votes(candidates, shares.new_ones(len(rows)))
-    log_sizes = shares.log()[candidates]
     sample = sample[~is_single[sample].numpy()]
-    opinions = np.stack([each[sample].double() for each in (nearness, votes, log_sizes)], axis=-1)
+    sampled = nearness[sample], votes[sample], shares.log()[candidates[sample]]
+    opinions = torch.stack(sampled, dim=-1).double().numpy()
 
     def weigh(powers: list[float], votes: Tensor) -> Tensor:
-        logits = powers[0] * nearness + powers[1] * votes + powers[2] * log_sizes
+        logits = (powers[2] * shares.log())[candidates].add_(nearness, alpha=powers[0])
+        logits.add_(votes, alpha=powers[1])
         logits[is_single, 0] = logits[is_single].amin(dim=1) - 1
         return logits
 
@@ -97,7 +101,7 @@ class _Ballot:
         self.rows, self.voters, self.shares = rows, neighbours.places, shares
         self.weights = torch.empty_like(neighbours.distances)
         for distances, weights in zip(
-            neighbours.distances.split(8192), self.weights.split(8192), strict=True
+            neighbours.distances.split(_TABLE_ROWS), self.weights.split(_TABLE_ROWS), strict=True
         ):
             ranks = torch.searchsorted(distances, distances)  # the same for equal distances
             # Beyond twice the third distance, a voter is of another cluster than a small one's.
@@ -115,8 +119,8 @@ class _Ballot:
 
     def log_votes(self, candidates: Tensor, trust: Tensor) -> Tensor:
         votes = trust.new_empty(candidates.shape)
-        for start in range(0, len(votes), 2048):
-            here = slice(start, start + 2048)
+        for start in range(0, len(votes), _TABLE_ROWS):
+            here = slice(start, start + _TABLE_ROWS)
             votes[here] = self.table(here, trust).gather(1, candidates[here])
         return votes
 
@@ -190,14 +194,15 @@ def _slips(logits: Tensor, candidates: Tensor, size: int, unlikely: float) -> Te
 
     That is one that far more rows share than the classifier expects. Otherwise it is 0 or less.
     """
-    chances = logits.softmax(dim=1)
-    likeliest = candidates.gather(1, logits.argmax(dim=1, keepdim=True))
-    mistakes = likeliest * size + candidates  # [n, C]
-    is_unlikely = chances < unlikely
-    own = mistakes[:, 0]
-    expected = mistakes.flatten().bincount(chances.mul_(is_unlikely).flatten())[own]
-    seen = own.bincount(is_unlikely[:, 0].float())[own]
+    likeliest = candidates.gather(1, logits.argmax(dim=1, keepdim=True))[:, 0]
+    expected, seen = logits.new_zeros(2, size**2)
+    for start in range(0, len(logits), _TABLE_ROWS):
+        here = slice(start, start + _TABLE_ROWS)
+        chances = logits[here].softmax(dim=1)
+        mistakes, is_unlikely = likeliest[here, None] * size + candidates[here], chances < unlikely
+        expected.index_add_(0, mistakes.flatten(), chances.mul_(is_unlikely).flatten())
+        seen.index_add_(0, mistakes[:, 0], is_unlikely[:, 0].float())
+    own = likeliest * size + candidates[:, 0]
     # Less two standard deviations, so that a coincidence counts for nothing.
-    return (seen - 2 * seen.sqrt() - _EXCESS * expected) / likeliest[:, 0].bincount()[
-        likeliest[:, 0]
-    ]
+    beyond = seen[own] - 2 * seen[own].sqrt() - _EXCESS * expected[own]
+    return beyond / likeliest.bincount()[likeliest]

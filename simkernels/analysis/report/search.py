@@ -33,16 +33,22 @@ class Neighbours(NamedTuple):
     places: Tensor  # [n, k] int32
     distances: Tensor  # [n, k] float32, squared
 
-    def among(self, kept: Integers) -> "Neighbours":
-        """The lists of these places, numbered anew. The others go last, infinitely far."""
+    def reduce_to(self, kept: Integers) -> "Neighbours":
+        """The lists of these places, numbered anew, in which any other is last and infinitely far.
+
+        They overwrite the old lists, which are among the report's largest arrays.
+        """
         numbers = np.full(len(self.places), -1, np.int32)
         numbers[kept] = np.arange(len(kept))
-        places, distances = numbers[self.places.numpy()[kept]], self.distances.numpy()[kept]
-        distances[places < 0] = np.inf
-        for lists in in_pieces(np.flatnonzero(places.min(axis=1) < 0)):
-            order = lists[:, None], distances[lists].argsort(axis=1, kind="stable")
-            places[lists], distances[lists] = places[order].clip(0), distances[order]
-        return Neighbours(torch.from_numpy(places), torch.from_numpy(distances))
+        all_places, all_distances = self.places.numpy(), self.distances.numpy()
+        for lists in in_pieces(kept):
+            places, distances = numbers[all_places[lists]], all_distances[lists]
+            distances[places < 0] = np.inf
+            holed = np.flatnonzero(places.min(axis=1) < 0)
+            order = holed[:, None], distances[holed].argsort(axis=1, kind="stable")
+            places[holed], distances[holed] = places[order].clip(0), distances[order]
+            all_places[numbers[lists]], all_distances[numbers[lists]] = places, distances
+        return Neighbours(self.places[: len(kept)], self.distances[: len(kept)])
 
 
 class Search:
@@ -68,17 +74,23 @@ class Search:
 
     def neighbours(self) -> Neighbours:
         shape = len(self.rows), self.count
-        found = Neighbours(
-            torch.empty(shape, dtype=torch.int32), torch.empty(shape, dtype=torch.float32)
-        )
+        places = torch.empty(shape, dtype=torch.int32)
+        return self.completed(Neighbours(places, torch.full(shape, torch.inf, dtype=torch.float32)))
+
+    def completed(self, found: Neighbours) -> Neighbours:
+        """Fills in, in place, each list that ends infinitely far."""
+        found = Neighbours(*(each[:, : self.count] for each in found))
+        is_short = found.distances[:, -1].isinf().numpy()
         cells = [(np.arange(len(self.rows)), self.columns)] if self.is_exact else self._cells()
         for members, columns in cells:
+            if not len(members := members[is_short[members]]):
+                continue
             others = self._points(columns)
             for places in in_pieces(members, max(_LEAST_TILE_ROWS, _TILE // len(columns))):
                 distances = pairwise_distances(self._points(places), others, squared=True)
                 least, picks = _least(distances, self.wanted)
                 self._store(found, places, least, torch.from_numpy(columns).take(picks))
-        return found
+        return Neighbours(*(each.contiguous() for each in found))
 
     def nearest(self, found: Neighbours) -> Floats:
         """[n]: the distance to another row, in the user's unit.
