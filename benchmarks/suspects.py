@@ -88,7 +88,7 @@ def compare(name: str, task: Task, seeds: int) -> list[dict[str, str]]:
 
 def search(name: str, task: Task) -> list[dict[str, str]]:
     lines, draws = [], list(map(task.shuffled, SEARCH_SEEDS))
-    for alpha, weight in itertools.product((0.03, 0.1, 0.3, 1, 3, 10, 30), (None, "balanced")):
+    for alpha, weight in itertools.product((0.1, 0.3, 1, 3, 10), (None, "balanced")):
         form = task._replace(alpha=alpha, class_weight=weight)
         fits = [partial(get_label_quality_scores, y, probabilities(form, y)) for y in draws]
         line = {"Form": f"{name}, alpha={alpha}, class_weight={weight}"}

@@ -204,5 +204,5 @@ def _slips(logits: Tensor, candidates: Tensor, size: int, unlikely: float) -> Te
         seen.index_add_(0, mistakes[:, 0], is_unlikely[:, 0].float())
     own = likeliest * size + candidates[:, 0]
     # Less two standard deviations, so that a coincidence counts for nothing.
-    beyond = seen[own] - 2 * seen[own].sqrt() - _EXCESS * expected[own]
+    beyond: Tensor = seen[own] - 2 * seen[own].sqrt() - _EXCESS * expected[own]
     return beyond / likeliest.bincount()[likeliest]
