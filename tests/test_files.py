@@ -72,6 +72,8 @@ SAME = {
     "numeric id": with_column("Sample_ID", [17, 4, 99, 23]),
     "file names": with_column("image", ["1.jpg", "2.jpg", "3.jpg", "4.jpg"]),
     "dates": with_column("day", ["2024-01-05", "2024-01-06", "07/01/2024", "8.1.2024 10:30"]),
+    "lists of words": with_column("tags", ["[]", "[]", "[]", "['a']"]),
+    "a line break in a cell": with_column("text", ["a", '"b\n""c"""', "d", "e"]),
     "typographic minus": CLEAN.replace("-", "−"),
 }
 
@@ -103,6 +105,9 @@ REFUSED = {
         " ", "\xa0", 1
     ),
     "width": CLEAN.replace("NA", "\uff2e\uff21", 1),
+    "line 6 is the header again": CLEAN + CLEAN,
+    "line 4 is the header again": "0,1,label\n0.5,1.5,a\n2.5,3.5,b\n" * 2,
+    'line 3 has a stray "': with_column("text", ["a", '"b', "c", '"d']),
     "cut short": CLEAN + '"caf',
     "'fold' may not be a feature": with_column("fold", [0, 0, 1, 1]),
     "any of 'class', 'label'": with_column("class", [0, 0, 1, 1]),
@@ -241,6 +246,7 @@ FORMATS = {
     "fixed.parquet": save_fixed_lists,
     "wide.PARQUET": WIDE.to_parquet,
     "mixed.parquet": LISTS.assign(words=[["a", "b"]] * 12, image=[{"bytes": b"1"}] * 12).to_parquet,
+    "reversed.parquet": WIDE.iloc[:, ::-1].assign(score=Z[:, 0]).to_parquet,
     "reversed.csv": WIDE.iloc[:, ::-1].to_csv,
     "nested.parquet": ROWS.assign(id=np.char.encode(IDS), z=Z[:, None].tolist()).to_parquet,
     "a.feather": lambda path: LISTS.to_feather(path, chunksize=5),
@@ -283,6 +289,7 @@ def test_each_format_gives_the_embeddings_labels_and_ids_that_went_in(tmp_path, 
         lambda row: str(list(row)),
         lambda row: np.array2string(row, max_line_width=30),
         lambda row: f"tensor({row.tolist()}, device='cuda:0')",
+        lambda row: f"DenseVector({row.tolist()})",
         lambda row: " ".join(map(str, row)),
         lambda row: "{" + ",".join(map(str, row)) + "}",
     ],
@@ -323,10 +330,11 @@ def test_faulty_vectors_never_leave_the_other_numbers_as_the_embedding(tmp_path,
         [f"{axis}{point}" for point in range(8) for axis in "xy"],
         [f"{'Emb ' if place == 3 else 'emb_'}{place}" for place in range(16)],
         ["e", *(f"e.{place}" for place in range(1, 16))],
+        [*(f"ZNF{number}" for number in range(8)), *"ABCDEFGH"],
     ],
-    ids=["taking turns", "retyped", "renamed by pandas"],
+    ids=["taking turns", "retyped", "renamed by pandas", "a family of genes"],
 )
-def test_no_column_of_a_run_is_lost(read, titles):
+def test_no_feature_is_lost_to_a_run(read, titles):
     z = np.random.default_rng(0).normal(size=(12, 16))
     data = read(pd.DataFrame(z, columns=titles).assign(label=Y).to_csv())
     np.testing.assert_allclose(np.sort(data.embeddings), np.sort(z), rtol=1e-12)
@@ -369,6 +377,19 @@ def test_a_sheet_or_a_split_is_named_as_a_part_of_the_path(tmp_path):
         assert embeddings(tmp_path / name / "train").labels.tolist() == labels.tolist()
 
 
+def test_a_sheet_s_cell_is_never_split(tmp_path):
+    np.save(tmp_path / "z.npy", Z)
+    labels = np.array(["a,b", "c,d", "e,f"])[Y].tolist()
+    pd.DataFrame({"kind": labels}).to_excel(tmp_path / "y.xlsx", index=False)
+    assert embeddings(tmp_path / "z.npy", tmp_path / "y.xlsx").labels.tolist() == labels
+
+
+def test_a_second_file_may_give_only_the_ids_where_labels_are_not_needed(tmp_path):
+    np.save(tmp_path / "z.npy", Z)
+    ROWS[["id", "text"]].to_csv(tmp_path / "ids.csv", index=False)
+    assert embeddings(tmp_path / "z.npy", tmp_path / "ids.csv", None, False).ids.tolist() == IDS
+
+
 def test_a_pickle_in_a_torch_file_is_never_run(tmp_path):
     class Trap:
         def __reduce__(self):
@@ -386,13 +407,17 @@ def test_a_tuple_of_tensors_in_bfloat16_that_need_gradients(tmp_path):
     assert embeddings(tmp_path / "a.pt").embeddings.tolist() == z.tolist()
 
 
-@pytest.mark.parametrize(("name", "share"), [("z.npy", 0.3), ("z.npz", 1.3), ("z.arrow", 1.3)])
+@pytest.mark.parametrize(
+    ("name", "share"),
+    [("z.npy", 0.3), ("z.npz", 1.3), ("z.arrow", 1.3), ("whole.arrow", 0.3), ("wide.arrow", 1.3)],
+)
 def test_large_embeddings_are_not_copied(tmp_path, name, share):
     z, path = np.random.default_rng(0).random((8000, 256), np.float32), tmp_path / name
-    if name == "z.arrow":
+    if path.suffix == ".arrow":
         table = pa.table({"z": pa.FixedSizeListArray.from_arrays(z.ravel(), 256)})
+        table = pa.table(pd.DataFrame(z)) if name == "wide.arrow" else table
         with pa.ipc.new_file(path, table.schema) as writer:
-            writer.write_table(table, max_chunksize=1000)
+            writer.write_table(table, max_chunksize=None if name == "whole.arrow" else 1000)
     else:
         {"z.npy": np.save, "z.npz": np.savez}[name](path, z)
     tracemalloc.start()

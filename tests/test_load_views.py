@@ -482,3 +482,17 @@ def test_a_new_sample_may_lack_a_column_of_vectors(tmp_path, absent):
     assert_views(old, A, holed(B, 0), A[:, :1])
     new = read(tmp_path / "new.jsonl", Reading(), old.reading)
     assert_views(new, A[:1], holed(B, 0)[:1], A[:1, :1])
+
+
+def test_class_names_and_a_view_of_one_feature_are_not_taken_for_the_labels(load):
+    with pytest.raises(ValueError, match="classes could be the labels, or something else"):
+        load({"X1": A, "X2": -A, "classes": cell("oak", "elm", "ash")})
+    with pytest.raises(ValueError, match="X3 could be the labels, or something else"):
+        load({"X1": A, "X2": B, "X3": Y}, samples_in="rows")
+
+
+def test_a_table_of_nothing_but_float32_keeps_its_index(tmp_path):
+    pd.DataFrame(A, dtype=np.float32).add_prefix("a")[4:].to_parquet(tmp_path / "a.parquet")
+    data = load_views(tmp_path / "a.parquet")
+    assert_views(data, A[4:].astype(np.float32))
+    assert data.ids.tolist() == [str(row) for row in range(4, 12)]

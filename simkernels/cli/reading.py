@@ -20,7 +20,9 @@ File = Annotated[Path, Argument(help="Embeddings: a table, arrays or a saved dat
 Labels = Annotated[Path | None, Option(help="A file of labels, if FILE has none.")]
 IdColumn = Annotated[str | None, Option(help="The column of ids, on which labels are matched.")]
 LabelColumn = Annotated[str | None, Option(help="The column or array of labels.")]
-Variable = Annotated[str | None, Option(help="The array, column or run of embeddings.")]
+Variable = Annotated[
+    str | None, Option(help="The array, column or run of embeddings; '*' for all numbers.")
+]
 IgnoreColumns = Annotated[list[str] | None, Option(help="A column to leave out.")]
 FeatureColumns = Annotated[
     list[str] | None, Option(help="A column that is a feature, though it looks like an id.")

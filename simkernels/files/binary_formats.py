@@ -1,85 +1,22 @@
-"""Arrow's formats as a table, and those of NumPy, MATLAB and torch as named arrays."""
+"""The files of NumPy, MATLAB and torch, each as named arrays."""
 
-import json
 import math
 import pickle
 import warnings
 import zipfile
-from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pandas as pd
-import pyarrow as pa
 import safetensors.torch
 import torch
-from pyarrow import parquet
 from scipy import sparse
 
 from simkernels.files.arrays import dense, is_vector
-from simkernels.files.source import Refusal, check_size, listed
-from simkernels.files.tables import Table
+from simkernels.files.source import Refusal, check_size
 
 _OBJECTS = "it holds Python objects, and opening those could run code. Save only"
-
-
-def read_arrow(path: Path) -> Table:
-    """Batch by batch, into buffers that grow in place, so that no vector is in memory twice."""
-    others, size, types = [], 0, {}
-    buffers, lengths = defaultdict[str, bytearray](bytearray), defaultdict[str, list[int]](list)
-    for batch in _batches(path):
-        check_size(size := size + batch.nbytes)
-        for name, lists in zip(batch.column_names, batch.columns, strict=True):
-            if hasattr(lists, "value_lengths") and pa.types.is_primitive(lists.type.value_type):
-                types[name] = np.result_type(lists.type.value_type.to_pandas_dtype(), np.float16)
-                buffers[name] += np.asarray(lists.flatten(), types[name]).data
-                lengths[name] += lists.value_lengths().fill_null(0).tolist()
-        # A copy, since any part of a batch keeps the whole of it in memory.
-        others.append(batch.drop_columns(list(types)).take(np.arange(len(batch))))
-    frame = _as_frame(pa.Table.from_batches(others) if others else pa.table({}))
-    flats = {name: np.frombuffer(buffers[name], dtype) for name, dtype in types.items()}
-    for name, flat in flats.items():
-        frame[name] = pd.Series(np.split(flat, np.cumsum(lengths[name])[:-1]), dtype=object)
-    table = Table.of(frame)
-    for column in table.columns:
-        if len(widths := set(lengths[column.title])) == 1 and 0 not in widths:
-            column.block = flats[column.title].reshape(len(frame), -1)
-    return table
-
-
-def _as_frame(table: pa.Table) -> pd.DataFrame:
-    """With pandas' index as a column, and the classes that `datasets` has numbered by name."""
-    frame = table.flatten().to_pandas(integer_object_nulls=True, ignore_metadata=True)
-    for index in (table.schema.pandas_metadata or {}).get("index_columns", ()):
-        rows = isinstance(index, dict) and range(index["start"], index["stop"], index["step"])
-        if rows and len(rows) == len(frame):  # Any other index is stored as a column.
-            frame.insert(0, index["name"] or "Unnamed: 0", rows, allow_duplicates=True)
-    facts = json.loads((table.schema.metadata or {}).get(b"huggingface", "{}"))
-    for name, feature in facts.get("info", {}).get("features", {}).items():
-        if "names" in feature and name in frame and frame[name].dtype.kind == "i":
-            frame[name] = frame[name].map(dict(enumerate(feature["names"])))
-    return frame
-
-
-def _batches(path: Path) -> Iterator[pa.RecordBatch]:
-    if path.is_dir():
-        if not (path / "state.json").exists():
-            inside = listed(repr(str(p)) for p in sorted(path.iterdir()) if p.suffix != ".json")
-            raise Refusal(f"this folder is not one saved dataset. Name a part of it: [{inside}].")
-        for shard in json.loads((path / "state.json").read_bytes())["_data_files"]:
-            yield from _batches(path / Path(shard["filename"]).name)
-        return
-    with pa.OSFile(str(path)) as file:
-        if file.read_at(4, 0) == b"PAR1":
-            reader = parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
-            yield from reader.iter_batches(4096)
-        elif file.read_at(6, 0) == b"ARROW1":
-            reader = pa.ipc.open_file(file)
-            yield from map(reader.get_batch, range(reader.num_record_batches))
-        else:
-            yield from pa.ipc.open_stream(pa.OSFile(str(path)))
 
 
 def read_numpy(path: Path) -> Any:
@@ -114,8 +51,10 @@ def read_matlab(path: Path) -> Any:
 def read_torch(path: Path) -> Any:
     if path.suffix.lower() == ".safetensors":
         return safetensors.torch.load_file(path)
+    if not zipfile.is_zipfile(path):
+        raise Refusal("it is cut short, or not in the format that torch.save writes by default.")
     try:
-        return torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+        return torch.load(path, "cpu", weights_only=True, mmap=True)
     except pickle.UnpicklingError as error:
         raise Refusal(f"{_OBJECTS} tensors, numbers and text, in lists and dicts.") from error
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from numbers import Real
 from typing import Any, Literal
 
 import numpy as np
@@ -19,8 +20,8 @@ is_number = re.compile(r"[-+]?((\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?|inf(inity)?)", 
 # Digits with at most a sign, a currency, grouping or a short unit: meant as a number, if not one.
 _NUMBER_LIKE = re.compile(r"\W*\d[\d\W]*(e[-+]?\d+)?[^\W\d_]{0,3}\W*|true|false", re.I)
 _DATE = re.compile(r"\d{4}([-/]\d\d?){2}|(\d\d?[-/.]){2}\d\d|\d\d?:\d\d")
-# What NumPy and torch print around the numbers.
-_CALLS = re.compile(r"(dtype|device|grad_fn)=.*|(np\.\w+|tensor|array)(?=\()", re.DOTALL)
+# What NumPy, torch and Spark print around the numbers.
+_CALLS = re.compile(r"(dtype|device|grad_fn)=.*|[a-zA-Z][\w.]*(?=\()", re.DOTALL)
 _BRACKETS = str.maketrans("[](){},", 7 * " ")
 
 
@@ -33,22 +34,21 @@ def entries(cell: Any) -> Any:
 
 def holds_vector(cell: Any) -> bool:
     """By its first entries. A bad one after them is found when it is read."""
-    if isinstance(cell, list):
-        return holds_vector(cell[0]) or type(cell[0]) in (int, float, bool) if cell else True
-    if not isinstance(cell, str):
-        return isinstance(cell, np.ndarray) and holds_vector(cell[:1].tolist())
+    if isinstance(cell, list | np.ndarray):
+        return len(cell) > 0 and (isinstance(cell[0], Real) or holds_vector(cell[0]))
     # Without brackets, 1,234.5 is one number.
-    parts = entries(cell) if cell.endswith(("]", ")", "}")) or cell.count(".") > 1 else ()
-    are_numbers = (is_number(part) or part in ("nan", "...") for part in parts[:8])
-    return cell == "[]" or (len(parts) > 1 and all(are_numbers))
+    if not isinstance(cell, str) or not (re.match(r"[\w.]*[\[({]", cell) or cell.count(".") > 1):
+        return False
+    parts = entries(cell)[:8]
+    return len(parts) > 1 and all(is_number(part) or part in ("nan", "...") for part in parts)
 
 
 def kind_of(cell: Any) -> Kind:
     """Of a cell that was not parsed as a number. Any that looks like one counts as whole."""
-    if isinstance(cell, bytes | list | dict | np.ndarray):
-        return "vectors" if holds_vector(cell) else "objects"  # such as images, or lists of words
-    if holds_vector(text := str(cell).strip()):
-        return "vectors"
+    if isinstance(cell, bytes | list | dict | np.ndarray):  # Objects are images, or lists of words.
+        return "vectors" if holds_vector(cell) else "objects" if len(cell) else "empty"
+    if holds_vector(text := str(cell).strip()) or text == "[]":
+        return "empty" if text == "[]" else "vectors"
     return "whole" if _NUMBER_LIKE.fullmatch(text) and not _DATE.match(text) else "text"
 
 

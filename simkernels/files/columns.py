@@ -9,15 +9,16 @@ import numpy as np
 import pandas as pd
 
 from simkernels.files import names
-from simkernels.files.cells import entries, typed_labels
+from simkernels.files.cells import Kind, entries, typed_labels
 from simkernels.files.formats import plain_name
 from simkernels.files.samples import Choices, Purpose, Samples, View, array_view
 from simkernels.files.source import Refusal
-from simkernels.files.tables import Column, Table, as_matrix, of_kind, titles
+from simkernels.files.tables import Column, Table, of_kind, titles
 
 type Groups = list[list[Column]]
 
 ALL_NUMBERS = "*"
+_NUMBERS: tuple[Kind, ...] = "whole", "fractions"
 _LONG_RUN = 8  # columns. A shorter one, such as q1 to q3, may be a few of a table's measurements
 
 
@@ -53,7 +54,8 @@ def table_samples(
     # Among views, numbers under a name such as `index` may be a feature: doubted, not dropped.
     free = [c for c in free if not is_id(c) or (purpose == "views" and c.kind != "text")]
     found = [table.find(choices.label)] if choices.label else _labels(path, free, choices, purpose)
-    label, vouched = next(iter(found), None), set(map(table.find, choices.feature_columns))
+    label = found[0] if found else None
+    vouched = set(filter(None, map(table.find, choices.feature_columns)))
     features = {*free, *vouched} - {*found}
     rest = [column for column in table.columns if column in features]
     if purpose == "views" and not choices.views:
@@ -66,10 +68,10 @@ def table_samples(
             file.views.append(array_view(path, group[0].title, group[0].vectors(), choices))
             continue
         if purpose == "embeddings":
-            group += filter((vouched - {*group}).__contains__, rest)
+            group += sorted(vouched.intersection(rest).difference(group), key=rest.index)
         name = group[0].title if len(groups) > 1 else plain_name(path).stem
         own = [column.title for column in group]
-        file.views.append(View(path, name, as_matrix(group), own, table.has_header))
+        file.views.append(View(path, name, table.numbers(group), own, table.has_header))
     used = {id_, *chain(*groups)}
     # An empty column is for samples that are yet to be classified.
     if label and choices.labels is not False and (label.kind, purpose) != ("empty", "views"):
@@ -101,17 +103,15 @@ def _labels(path: Path, free: list[Column], choices: Choices, purpose: Purpose) 
     others = [column for column in free if len(free) == 1 or not could_be_id(column)]
     if purpose == "labels" and len(others) == 1:
         found = others
-    # Texts have a few duplicates too, and whole numbers named y may well be the labels.
-    elif any(c.is_named("y( true)?") for c in of_kind(free, "whole")) or any(
-        column.distinct > 0.8 * column.cells.count() for column in found
-    ):
-        return []
+    else:  # Texts have a few duplicates too, and whole numbers named y may well be the labels.
+        has_y = any(column.is_named("y( true)?") for column in of_kind(free, "whole"))
+        found = [] if has_y or any(c.distinct > 0.8 * c.cells.count() for c in found) else found
     return found if len(found) == 1 and not found[0].is_named(names.BOOKKEEPING) else []
 
 
 def _all_groups(rest: list[Column]) -> Groups:
     """Each column of vectors is a view, and so are the other columns together."""
-    numbers = of_kind(rest, "whole", "fractions")
+    numbers = of_kind(rest, *_NUMBERS)
     words = [c for c in of_kind(rest, "text", "objects", "empty") if not c.is_named(names.REMARK)]
     # With no value at all, the view is missing for every sample.
     if words and (numbers or of_kind(words, "text", "objects")):
@@ -122,34 +122,45 @@ def _all_groups(rest: list[Column]) -> Groups:
 
 def _embeddings(table: Table, rest: list[Column], wanted: Sequence[str]) -> Groups:
     """The columns of vectors and the numbered runs that are wanted, or else the only one."""
-    numbers, vectors = of_kind(rest, "whole", "fractions"), of_kind(rest, "vectors")
+    numbers, runs = of_kind(rest, *_NUMBERS), _runs(table, rest)
+    vectors = [[column] for column in of_kind(rest, "vectors")]
+    if ALL_NUMBERS in wanted:
+        return [numbers] if numbers else []
+    if wanted:
+        return [group for name in wanted for group in vectors + runs if is_called(group[0], name)]
+    shortest = max(3, min(_LONG_RUN, len(numbers) // 2 + 1))
+    runs = [run for run in runs if len(of_kind(run, *_NUMBERS)) >= shortest]
+    if not vectors and _are_measurements(numbers, runs):
+        for c in of_kind(rest, "text", "objects", "empty"):
+            if c.kind == "objects" or c.is_named(names.EMBEDDING):
+                advice = "Save embeddings in that form, or leave it out with {ignore_columns}."
+                raise Refusal(f"column {c.title!r} holds no lists of numbers.", advice)
+        return [numbers] if numbers else []
+    # Beside an embedding, lists of whole numbers are its tokens.
+    found = list(filter(_has_fractions, vectors + runs)) or vectors + runs
+    if len(found) > 1:
+        advice = "Name one with {views}" + ("." if vectors else ", or pass it '*' for them all.")
+        raise Refusal(f"the embeddings could be any of {titles(g[0] for g in found)}.", advice)
+    return found
+
+
+def _runs(table: Table, rest: list[Column]) -> Groups:
+    """The columns whose names differ only in their numbers, in the order of those."""
     runs: dict[str, list[Column]] = {}
     for column in sorted(rest, key=lambda c: names.natural(c.title)) if table.has_header else ():
         # pandas makes e, e.1, e.2 of a name that repeats.
         is_numbered = any(map(str.isdecimal, column.title)) or table.find(f"{column.title}.1")
         if is_numbered and column.kind != "vectors":
             runs.setdefault(names.stem(column.title), []).append(column)
-    shortest = 1 if wanted else max(3, min(_LONG_RUN, len(numbers) // 2 + 1))
-    runs = {
-        stem: r for stem, r in runs.items() if len(of_kind(r, "whole", "fractions")) >= shortest
-    }
-    found = [*([column] for column in vectors), *runs.values()]
-    if wanted and ALL_NUMBERS not in wanted:
-        return [group for name in wanted for group in found if is_called(group[0], name)]
-    # Runs that take turns, as x0, y0, x1, y1 do, are parts of one whole.
-    stems = (stem for column in numbers if (stem := names.stem(column.title)) in runs)
-    if wanted or not found or (not vectors and len(list(groupby(stems))) > 2 * len(runs) > 2):
-        for c in () if wanted else of_kind(rest, "text", "objects", "empty"):
-            if c.kind == "objects" or c.is_named(names.EMBEDDING):
-                advice = "Save embeddings in that form, or leave it out with {ignore_columns}."
-                raise Refusal(f"column {c.title!r} holds no lists of numbers.", advice)
-        return [numbers] if numbers else []
-    # Beside an embedding, lists of whole numbers are its tokens.
-    found = list(filter(_has_fractions, found)) or found
-    if len(found) > 1:
-        advice = "Name one with {views}" + ("." if vectors else ", or pass it '*' for them all.")
-        raise Refusal(f"the embeddings could be any of {titles(g[0] for g in found)}.", advice)
-    return found
+    return [run for run in runs.values() if of_kind(run, *_NUMBERS)]
+
+
+def _are_measurements(numbers: list[Column], runs: Groups) -> bool:
+    """Whether the runs are the lesser part, as a family of genes is, or take turns: x0, y0, x1."""
+    run_of = {column: place for place, run in enumerate(runs) for column in run}
+    turns = list(groupby(run_of[column] for column in numbers if column in run_of))
+    is_named = any(names.means(names.EMBEDDING, names.stem(run[0].title)) for run in runs)
+    return len(turns) > 2 * len(runs) or (2 * len(run_of) <= len(numbers) and not is_named)
 
 
 def _has_fractions(group: list[Column]) -> bool:

@@ -45,7 +45,6 @@ def read_embeddings(
     purposes: dict[Path, Purpose] = {path: "embeddings"}
     purposes.setdefault(labels_path or path, "labels")
     contents = read_files(purposes, choices.titles())
-    needs_labels |= len(purposes) > 1
     files = settle(contents, purposes, choices, needs_labels)
     file, source = files[0], files[-1]
     if needs_labels and source.labels is None:

@@ -8,6 +8,8 @@ import pandas as pd
 from simkernels.files import binary_formats as binary
 from simkernels.files import text_formats as text
 from simkernels.files.arrays import Arrays, stored
+from simkernels.files.arrow_formats import read_arrow
+from simkernels.files.layout import find_separator
 from simkernels.files.source import Refusal, check_file, check_size, listed, naming
 from simkernels.files.tables import Table, titles
 
@@ -51,7 +53,7 @@ def read_files(paths: Iterable[Path], expected: Collection[str] = ()) -> dict[Pa
 def _read(path: Path, sheet: str, expected: Collection[str], sizes: Collection[int]) -> Content:
     suffix = plain_name(path).suffix.lower()
     if path.is_dir() or suffix in (".parquet", ".pq", ".arrow", ".feather", ".ipc"):
-        return binary.read_arrow(path)
+        return read_arrow(path)
     if suffix in _OTHERS:
         raise Refusal(f"{suffix} files are not read. Save it as CSV, .jsonl, Parquet or .npz.")
     if suffix in _ARRAYS:
@@ -61,8 +63,10 @@ def _read(path: Path, sheet: str, expected: Collection[str], sizes: Collection[i
         return arrays
     if suffix in (".jsonl", ".ndjson"):
         return text.read_json_lines(text.text_opener(path))
-    opened = text.sheet_opener(path, sheet) if suffix == ".xlsx" else text.text_opener(path)
-    return text.read_csv(opened, expected, sizes)
+    if suffix == ".xlsx":
+        return text.read_csv(text.sheet_opener(path, sheet), "\t", expected, sizes)
+    opened = text.text_opener(path)
+    return text.read_csv(opened, find_separator(opened, expected), expected, sizes)
 
 
 def plain_name(path: Path) -> Path:

@@ -21,16 +21,16 @@ _NO_SEPARATOR = "\x1f"
 
 
 class Layout(NamedTuple):
-    separator: str
     decimal: str
     skipped: int  # rows above the data
     header: list[str] | None
     width: int
 
 
-def find_layout(opened: Opener, expected: Collection[str], sizes: Collection[int]) -> Layout:
+def find_layout(
+    opened: Opener, separator: str, expected: Collection[str], sizes: Collection[int]
+) -> Layout:
     """The columns and the numbers of rows that the caller expects help to tell the header."""
-    separator = _separator(opened, expected)
     rows = list(islice(_rows(opened, separator), _FIRST_ROWS))
     filled = {number: sum(map(bool, row)) for number, row in enumerate(rows) if any(row)}
     if not filled:
@@ -57,9 +57,9 @@ def find_layout(opened: Opener, expected: Collection[str], sizes: Collection[int
         cause = f"row {top + 1} has {filled[top]} values, but the rows below it have {width}."
         raise Refusal(f"{cause} Give each column a name in the first row.")
     if not is_header:  # Blank lines above it are no rows, but a line of separators is one.
-        return Layout(separator, _decimal(table), list(map(bool, rows)).index(True), None, width)
+        return Layout(_decimal(table), list(map(bool, rows)).index(True), None, width)
     header = [first[0].removeprefix("# "), *first[1:]]  # as numpy.savetxt writes it
-    return Layout(separator, _decimal(body), start + 1, header + [""] * (width - len(first)), width)
+    return Layout(_decimal(body), start + 1, header + [""] * (width - len(first)), width)
 
 
 def _rows(opened: Opener, separator: str) -> Iterator[list[str]]:
@@ -69,7 +69,7 @@ def _rows(opened: Opener, separator: str) -> Iterator[list[str]]:
             yield [cell.strip() for cell in row]
 
 
-def _separator(opened: Opener, expected: Collection[str]) -> str:
+def find_separator(opened: Opener, expected: Collection[str]) -> str:
     """The one that gives the most rows of one width. Commas also occur inside numbers."""
 
     def split(separator: str) -> Rows:
@@ -80,7 +80,8 @@ def _separator(opened: Opener, expected: Collection[str]) -> str:
         return sum(count for width, count in widths if width > 1)
 
     def has_numbers(separator: str) -> bool:
-        return sum(1 if _is_value(c) else -1.5 for row in split(separator) for c in row if c) > 0
+        cells = [cell for row in split(separator) for cell in row[:20] if cell]
+        return sum(map(_is_value, cells)) > 0.6 * len(cells)
 
     best = max("\t;|,", key=agreement)
     if not agreement(best):
@@ -107,6 +108,8 @@ def _is_value(cell: str) -> bool:
 
 def _is_header(first: list[str], body: Rows, expected: Collection[str]) -> bool | None:
     """None if it could be either."""
+    if len(first) > 1 and _has_name(first, expected):  # Files that were joined repeat their header.
+        body = [row for row in body if row != first]
     below = [{row[i] for row in body if i < len(row)} for i in range(len(first))]
     texts = {i: cell for i, cell in enumerate(first) if cell not in MISSING and not _is_value(cell)}
     new = {i: cell for i, cell in texts.items() if cell not in below[i]}

@@ -13,6 +13,8 @@ from simkernels.files.arrays import Array, is_whole
 from simkernels.files.cells import MISSING, Kind, entries, kind_of
 from simkernels.files.source import Refusal, listed
 
+_LEAVE_OUT = "If the column is no feature, name it with {ignore_columns}."
+
 
 @dataclass(eq=False)
 class Column:
@@ -27,12 +29,14 @@ class Column:
         """That of most cells: numbers or vectors are still that with a few bad ones."""
         if self.block is not None:
             return "vectors"
+        if self.cells.dtype.kind == "f" and not is_whole(self.cells.iloc[:8].dropna().to_numpy()):
+            return "fractions"  # with no pass over all of a long column
         filled = self.cells.dropna()
         if filled.dtype.kind in "biuf" and len(filled):
             return "whole" if is_whole(filled.to_numpy()) else "fractions"
         counts = Counter(map(kind_of, filled.iloc[:1000]))
-        kinds: list[Kind] = ["empty", "vectors", "whole", "objects", "text"]
-        return max(kinds, key=counts.__getitem__)
+        kinds: list[Kind] = ["vectors", "whole", "objects", "text"]
+        return max(filter(counts.get, kinds), key=counts.__getitem__, default="empty")
 
     @cached_property
     def distinct(self) -> int:
@@ -66,7 +70,7 @@ class Column:
             raise Refusal(
                 f"{self.place(row)}: {typed[row][:40]!r} is not a number. Write numbers like "
                 "1234.5, with one decimal mark throughout and no grouping.",
-                "If the column is no feature, name it with {ignore_columns}.",
+                _LEAVE_OUT,
             )
         return values
 
@@ -85,16 +89,20 @@ class Column:
                 cause = f"is not a list of {width} numbers."
                 if isinstance(cell, str) and "..." in cell:
                     cause = "was shortened with '...'. Save each vector as vector.tolist()."
-                raise Refusal(f"{self.place(row)} {cause}") from None
+                raise Refusal(f"{self.place(row)} {cause}", _LEAVE_OUT) from None
         return values
 
 
+@dataclass
 class Table:
-    def __init__(self, columns: list[Column], span: range, has_header: bool = True) -> None:
-        self.columns, self.has_header = columns, has_header
-        self.span = span  # the numbers of all the rows, empty ones included
+    columns: list[Column]
+    span: range  # the numbers of all the rows, empty ones included
+    has_header: bool = True
+    block: tuple[list[Column], Array] | None = None  # columns that are one array already
+
+    def __post_init__(self) -> None:
         self._by_key: dict[str, list[Column]] = {}
-        for column in columns:
+        for column in self.columns:
             self._by_key.setdefault(names.key(column.title), []).append(column)
 
     @staticmethod
@@ -109,6 +117,15 @@ class Table:
             raise Refusal(f"{len(found)} columns are named {title!r}. Rename all but one.")
         return found[0] if found else None
 
+    def numbers(self, columns: list[Column]) -> Array:
+        """[rows, columns], with NaN for an empty cell."""
+        if self.block and columns[0] in self.block[0]:
+            start = self.block[0].index(columns[0])
+            if self.block[0][start : start + len(columns)] == columns:
+                return self.block[1][:, start : start + len(columns)]
+        numbers = [column.numbers() for column in columns]
+        return np.stack(numbers, 1, dtype=np.result_type(np.float32, *{n.dtype for n in numbers}))
+
 
 def of_kind(columns: Iterable[Column], *kinds: Kind) -> list[Column]:
     return [column for column in columns if column.kind in kinds]
@@ -116,10 +133,3 @@ def of_kind(columns: Iterable[Column], *kinds: Kind) -> list[Column]:
 
 def titles(columns: Iterable[Column]) -> str:
     return listed(repr(column.title) for column in columns)
-
-
-def as_matrix(columns: list[Column]) -> Array:
-    """[rows, columns], with NaN for an empty cell."""
-    is_single = all(column.cells.dtype == np.float32 for column in columns)
-    numbers = [column.numbers() for column in columns]
-    return np.stack(numbers, axis=1, dtype=np.float32 if is_single else np.float64)

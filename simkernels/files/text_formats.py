@@ -1,6 +1,7 @@
 """CSV, a sheet of .xlsx and JSON Lines, each as a table."""
 
 import bz2
+import csv
 import gzip
 import io
 import json
@@ -58,9 +59,11 @@ def sheet_opener(path: Path, name: str) -> Opener:
     return partial(io.StringIO, text)
 
 
-def read_csv(opened: Opener, expected: Collection[str], sizes: Collection[int]) -> Table:
+def read_csv(
+    opened: Opener, separator: str, expected: Collection[str], sizes: Collection[int]
+) -> Table:
     """Without title, empty rows, or columns that have neither name nor value."""
-    separator, decimal, skipped, header, width = find_layout(opened, expected, sizes)
+    decimal, skipped, header, width = find_layout(opened, separator, expected, sizes)
 
     def read(above: int, **options: Any) -> pd.DataFrame:
         options |= {"sep": separator, "decimal": decimal, "skiprows": above, "names": range(width)}
@@ -74,12 +77,21 @@ def read_csv(opened: Opener, expected: Collection[str], sizes: Collection[int]) 
         return read(skipped - bool(header), usecols=[column], dtype=str, na_filter=False)[column]
 
     frame = read(skipped, na_values=MISSING, keep_default_na=False)
-    filled, end = frame.notna().any(axis=1), skipped + len(frame)
+    with opened() as file:
+        lines = [line.strip()[:200] for line in file]
+    if header and lines[skipped - 1] in lines[skipped:]:
+        line = lines.index(lines[skipped - 1], skipped) + 1
+        raise Refusal(f"line {line} is the header again. Delete it.")
+    if len(lines) > skipped + len(frame):
+        _check_quotes(opened, separator)
+    # Blank lines below the table are no rows.
+    filled, end = (
+        frame.notna().any(axis=1),
+        frame.index.stop - [*map(bool, lines)][::-1].index(True),
+    )
     kept = [c for c, count in frame.count().items() if count or (header and header[c])] or [0]
     if not filled.all():
         filled |= as_typed(kept[0]).loc[frame.index].str.strip().str.len() > 0  # "None" is a label.
-        with opened() as file:  # Blank lines below the table are no rows.
-            end -= [bool(line.strip()) for line in file][::-1].index(True)
     frame, columns = frame[filled], []
     for place in kept if len(frame) else ():
         title = (header[place] or f"Unnamed: {place}") if header else str(place + 1)
@@ -93,7 +105,19 @@ def read_csv(opened: Opener, expected: Collection[str], sizes: Collection[int]) 
         if _TOTALS.fullmatch(str(last := column.cells.iloc[-1])) and sum(column.cells == last) == 1:
             cause = f"{column.place(-1)} ({last!r}) looks like a summary of the rows above."
             raise Refusal(f"{cause} Delete that row, or if it is a sample, move it up.")
-    return Table(columns, range(skipped + 1, end + 1), bool(header))
+    return Table(columns, range(skipped + 1, end), bool(header))
+
+
+def _check_quotes(opened: Opener, separator: str) -> None:
+    """A stray one makes a single cell of all the rows down to the next."""
+    with opened() as file:
+        rows, line = csv.reader(file, delimiter=separator, skipinitialspace=True, strict=True), 1
+        try:
+            for _ in rows:
+                line = rows.line_num + 1
+        except csv.Error:
+            advice = "Remove it, or double it and quote the whole cell."
+            raise Refusal(f'line {line} has a stray ". {advice}') from None
 
 
 def read_json_lines(opened: Opener) -> Table:

@@ -44,19 +44,21 @@ def find_labels(free: Arrays, matrices: Arrays, choices: Choices) -> list[str]:
     fitting = [n for n, a in free.items() if is_vector(a) and (a.size in sizes or not sizes)]
     repeating = [name for name in fitting if _is_code(free[name]) and not _all_differ(free[name])]
     named = [name for name in free if names.means(names.Y, name)]
+    # If every matrix has this many columns or rows, and more the other way, it may list features.
+    is_clear = choices.samples_in or len({array.shape for array in matrices.values()}) != 1
+    of_samples = [name for name in fitting if is_clear or free[name].size == max(sizes)]
     # X and Y are also common names for two views, so a matrix must hold zeros and ones.
-    for pool in (repeating, fitting, [name for name in named if is_binary(free[name])]):
+    for pool in (repeating, of_samples, [name for name in named if is_binary(free[name])]):
         if found := [name for name in named if name in pool]:
             return found
-    if not repeating:  # Labels that fit nothing are still returned, to report the mismatch.
+    if not (pool := repeating or [name for name in named if name in fitting]):
+        # Labels that fit nothing are still returned, to report the mismatch.
         return [name for name in named if is_vector(free[name]) and free[name].size > 1]
-    found = [name for name in repeating if not names.means(names.BOOKKEEPING, name)]
-    # If every matrix has this many columns or rows, and more the other way, it may list features.
-    shapes = {array.shape for array in matrices.values()}
-    of_features = len(shapes) == 1 and free[repeating[0]].size < max(sizes)
-    like_a_view = names.stem(repeating[0]) in map(names.stem, matrices)
-    if not found or (not choices.samples_in and (of_features or like_a_view)):
-        cause = f"{repeating[0]} could be the labels, or something else."
+    found = [name for name in pool if not names.means(names.BOOKKEEPING, name)]
+    is_pair = choices.samples_in and len(matrices) == 1  # such as arr_0 and arr_1
+    like_a_view = not is_pair and names.stem(pool[0]) in map(names.stem, matrices)
+    if not found or pool[0] not in of_samples or like_a_view:
+        cause = f"{pool[0]} could be the labels, or something else."
         raise Refusal(cause, "Name the labels with {labels}, or pass {no_labels}.")
     return found
 
@@ -94,7 +96,7 @@ def find_embeddings(free: Arrays) -> list[str]:
     found = [name for name in found if free[name].ndim == 2] or found
     if len(found) != 1:
         cause = f"{'several arrays could be' if found else 'no array looks like'} the embeddings."
-        raise Refusal(cause, NAME_THEM)
+        raise Refusal(cause, "Name one with {views}. It must be [rows, features], not a list.")
     return found
 
 

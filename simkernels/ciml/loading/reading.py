@@ -8,7 +8,6 @@ from typing import Any, Self
 import numpy as np
 
 from simkernels.files import parts, variables
-from simkernels.files.cells import entries
 from simkernels.files.formats import Content
 from simkernels.files.names import key
 from simkernels.files.roles import offers
@@ -68,10 +67,8 @@ class Reading(Choices):
     def widen(self, table: Table) -> None:
         """A column of vectors that every sample lacks has no cell to show its width."""
         for name, width in self.widths.items():
-            if (column := table.find(name)) and not any(
-                map(len, map(entries, column.cells.dropna()))
-            ):
-                column.block = np.full((len(column.cells), width), np.nan)
+            if (column := table.find(name)) and column.kind == "empty":
+                column.kind, column.block = "vectors", np.full((len(column.cells), width), np.nan)
 
 
 def _sides(shape: Sequence[int], width: int) -> set[str]:

@@ -73,7 +73,7 @@ class Reader:
     ] = None
     views: Annotated[
         list[str] | None,
-        Option(help="A variable that holds views. Repeat for more.", rich_help_panel=_ARRAYS),
+        Option(help="An array, column or run of views. Repeat for more.", rich_help_panel=_ANY),
     ] = None
     labels: Annotated[
         str | None, Option(help='The variable of classes; "" for none.', rich_help_panel=_ARRAYS)
