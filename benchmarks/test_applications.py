@@ -22,6 +22,8 @@ from tests.ciml_plain import PlainCIML
 # The shapes of LandUse-21 and of the UCI digits.
 THREE_VIEWS, SIX_VIEWS = (20, 59, 40), (240, 76, 216, 47, 64, 6)
 CLASSES, ROWS, EPOCHS, TURNS = 21, 1680, 4, 3
+# One training of `CIML` as it comes, which is what the plain loop does.
+NETWORK_ALONE = {"holdout": 0.0, "mixup": 0.0, "view_dropout": 0.0, "mine_weight": 0.01}
 
 
 def random_data(rows: int, sizes: tuple[int, ...]) -> tuple[list[np.ndarray], np.ndarray]:
@@ -67,7 +69,7 @@ def test_ciml_loop(benchmark: BenchmarkFixture, sizes: tuple[int, ...]) -> None:
         for fused, times in plain.items():
             times.append(seconds(partial(plain_fit, PlainCIML(CIML(sizes, CLASSES)), *data, fused)))
 
-    fit = partial(CIMLClassifier(epochs=EPOCHS).fit, *data)
+    fit = partial(CIMLClassifier(epochs=EPOCHS, **NETWORK_ALONE).fit, *data)
     benchmark.pedantic(fit, setup=let_the_others_run, rounds=TURNS)
     benchmark.extra_info.update(
         kind="ciml",
@@ -79,7 +81,7 @@ def test_ciml_loop(benchmark: BenchmarkFixture, sizes: tuple[int, ...]) -> None:
 
 def ciml_epoch(rows: int) -> Step:
     torch.set_num_threads(1)
-    return partial(CIMLClassifier(epochs=1).fit, *random_data(rows, THREE_VIEWS))
+    return partial(CIMLClassifier(epochs=1, **NETWORK_ALONE).fit, *random_data(rows, THREE_VIEWS))
 
 
 def report(rows: int) -> Step:

@@ -9,6 +9,7 @@ import pandas as pd
 import pytest
 import torch
 from ciml_data import TINY, blobs, tiny
+from sklearn import config_context
 from sklearn.exceptions import NotFittedError
 from sklearn.model_selection import GridSearchCV, cross_val_score
 from sklearn.pipeline import make_pipeline
@@ -29,11 +30,15 @@ class Halves(CIMLClassifier):
         return super()._read(X, sizes, reset)
 
 
-NOT_APPLICABLE = {"check_estimators_pickle": "it scatters single NaNs, which are refused"}
+NOT_APPLICABLE = {
+    "check_estimators_pickle": "it scatters single NaNs, which are refused",
+    "check_sample_weight_equivalence_on_dense_data": "repeated rows fall into other batches",
+    "check_sample_weight_equivalence_on_sparse_data": "repeated rows fall into other batches",
+}
 
 
 @parametrize_with_checks(
-    [Halves(**TINY | {"epochs": 6, "batch_size": 64})],
+    [Halves(**TINY | {"epochs": 2, "batch_size": 128})],
     expected_failed_checks=lambda _: NOT_APPLICABLE,
 )
 def test_scikit_learns_estimator_checks(estimator, check):
@@ -59,19 +64,19 @@ def test_it_classifies_new_samples_and_names_the_parts(fitted):
     assert pickle.loads(pickle.dumps(fitted)).score(views, labels) == 1
 
 
-def test_its_defaults_are_the_modules():
+def test_its_defaults_are_the_modules_but_for_the_critics():
     ours = CIMLClassifier().get_params()
     for name, parameter in inspect.signature(CIML).parameters.items():
-        if name not in ("view_sizes", "n_classes", "encoders"):
+        if name not in ("view_sizes", "n_classes", "encoders", "sparse_views", "mine_weight"):
             assert ours[name] == parameter.default
 
 
 def test_it_works_in_a_pipeline_cross_validation_and_a_grid_search():
     views, labels = blobs(90)
-    model = tiny(view_sizes=[3, 3, 4], sim_loss=sk.GraphCutLoss())
+    model = tiny(view_sizes=[3, 3, 4], holdout=0, sim_loss=sk.GraphCutLoss())
     pipeline = make_pipeline(StandardScaler(), model)
     assert cross_val_score(pipeline, np.hstack(views), labels, cv=2).min() > 0.9
-    search = GridSearchCV(model, {"learning_rate": [1e-9, 0.05]}, cv=2)
+    search = GridSearchCV(model, {"learning_rate": [1e-9, 0.05]}, cv=2, refit=False)
     assert search.fit(np.hstack(views), labels).best_params_ == {"learning_rate": 0.05}
 
 
@@ -136,7 +141,7 @@ def frames(views, prefixes="abc"):
 
 def test_data_frames_are_lined_up_by_the_names_of_their_columns():
     views, labels = blobs()
-    model = tiny().fit(frames(views), labels)
+    model = tiny(epochs=1).fit(frames(views), labels)
     shuffled = [frame.iloc[:, ::-1] for frame in frames(views)][::-1]
     np.testing.assert_array_equal(model.transform(shuffled), model.transform(views))
     with pytest.raises(ValueError, match=r"Missing columns: b0, b1, b2\. Unknown columns: x0"):
@@ -145,13 +150,24 @@ def test_data_frames_are_lined_up_by_the_names_of_their_columns():
         model.predict(pd.concat(shuffled, axis=1))
 
 
+def test_pandas_output_keeps_the_index_of_a_list_of_frames():
+    views, labels = blobs()
+    index = pd.Index([f"row {number}" for number in range(60)])
+    tables = [frame.set_index(index) for frame in frames(views)]
+    model = tiny(epochs=1).set_output(transform="pandas")
+    z = model.fit_transform(tables, labels)
+    assert z.index.equals(index) and list(z)[:3] == ["common_0", "common_1", "unique_1_0"]
+    with config_context(transform_output="pandas"):
+        pd.testing.assert_frame_equal(tiny(epochs=1).fit(tables, labels).transform(tables), z)
+
+
 def test_views_of_one_width_are_told_apart_by_name_or_refused():
     views, labels = blobs()
 
     def named(order, names):
         return Views([views[i] for i in order], None, None, list(names), [None] * 3)
 
-    model = tiny().fit(named([0, 1, 2], "abc"), labels)
+    model = tiny(epochs=1).fit(named([0, 1, 2], "abc"), labels)
     np.testing.assert_array_equal(model.transform(named([2, 1, 0], "zba")), model.transform(views))
     with pytest.raises(ValueError, match="cannot be matched"):
         model.predict(named([0, 1, 2], "xyc"))
@@ -181,6 +197,7 @@ def spoilt(view, place, value):
         ({}, (np.hstack(blobs()[0]), blobs()[1]), "set view_sizes"),
         ({"view_sizes": [3, 4, 3]}, blobs(), r"widths are \[3, 3, 4\]"),
         ({"epochs": 0}, blobs(), "epochs must be at least 1"),
+        ({"holdout": 1}, blobs(), "holdout must be below 1"),
         ({"dropout": 1}, blobs(), "dropout must be below 1"),
         ({"sim_loss": sk.GraphCutLoss}, blobs(), "sim_loss must be a loss"),
         ({"device": "cuda:99"}, blobs(), "device 'cuda:99' cannot be used"),

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from ciml_data import TINY, blobs, tiny
+from ciml_data import TINY, blobs, few_trees, tiny  # noqa: F401
 from sklearn.dummy import DummyClassifier
 from test_ciml_storage import VERSION_1
 from test_cli import command  # noqa: F401
@@ -18,7 +18,7 @@ from simkernels.cli.spreadsheet import as_text
 
 NAMES = np.array(["=cmd()", "[bold]$\\frac$", "_猫"])
 SETTINGS = [f"--set={k}={v}" for k, v in TINY.items() if k not in ("epochs", "random_state")]
-FAST = ["--epochs", TINY["epochs"], *SETTINGS]
+FAST = ["--epochs", 3, *SETTINGS]
 
 
 @pytest.fixture(autouse=True)
@@ -185,21 +185,28 @@ def test_no_cell_starts_a_formula(value, written):
 
 
 def test_evaluate_needs_no_file(command):
-    code, out, _ = command("ciml", "evaluate", "--splits", 1, "--epochs", 2, "--no-baselines")
+    options = "--splits 1 --epochs 1 --no-baselines --no-view-picture --set class_weight=balanced"
+    code, out, _ = command("ciml", "evaluate", *options.split())
     assert code == 0 and "1,797 samples in 10 classes" in out
-    assert float(re.findall(r"CIML +([\d.]+)", out)[0]) > 85
+    assert float(re.findall(r"CIML +([\d.]+)", out)[0]) > 85 and not list(Path().iterdir())
 
 
-def test_evaluate_scores_the_baselines_and_the_ablation_and_draws(command, monkeypatch):
+@pytest.mark.usefixtures("few_trees")
+def test_evaluate_scores_the_baselines_the_ablation_and_the_views_and_draws(command, monkeypatch):
     monkeypatch.setitem(evaluation.SWEEPS, "weights", {"beta3": (1, 10), "beta4": (0.1,)})
     extras = ["--ablation", "--curves", "--tsne", "--sweep", "weights", "--figures", "out"]
-    code, out, _ = command("ciml", "evaluate", *write("ab"), "--splits", 2, *FAST, *extras)
+    files = write(["[red]a", "$\\frac$"])
+    code, out, _ = command("ciml", "evaluate", *files, "--splits", 2, *FAST, *extras)
     assert code == 0
-    assert re.search(r"RBF SVM, tuned +100\.0 ± 0\.0", out)
+    for model in ("logistic regression", "RBF SVM", "extra trees"):
+        assert re.search(rf"{model} +100\.0 ± 0\.0", out)
+    assert re.search(r"1 \[red\]a +[\d.]+ +[\d.]+ ± [\d.]+ +2: \d", out) and "No view was" in out
     assert re.search(r"commonest class +33\.3 ± 0\.0 +11\.1 ± 0\.0 +16\.7 ± 0\.0", out)
     assert "CIML-v1" in out and "CIML-v2" in out
     pictures = sorted(Path("out").iterdir())
-    assert [p.name for p in pictures] == ["ciml-curves.png", "ciml-tsne.png", "ciml-weights.png"]
+    assert [p.name for p in pictures] == [
+        f"ciml-{n}.png" for n in ("curves", "tsne", "views", "weights")
+    ]
     assert all(p.read_bytes().startswith(b"\x89PNG") for p in pictures)
 
 

@@ -15,7 +15,7 @@ VIEWS, LABELS = blobs()
 
 @pytest.fixture(scope="module")
 def model():
-    return tiny().fit(VIEWS, LABELS)
+    return tiny(epochs=2).fit(VIEWS, LABELS)
 
 
 def test_frames_with_the_same_rows_in_another_order_are_refused(model):
@@ -49,7 +49,7 @@ def test_a_missing_label_among_words_does_not_become_a_class():
 )
 def test_labels_held_as_objects_or_nullable_are_learnt_saved_and_scored(classes, plain, tmp_path):
     labels = classes[LABELS]
-    tiny().fit(VIEWS, labels, validation=(VIEWS, labels)).save(tmp_path / "model.ciml")
+    tiny(holdout=0).fit(VIEWS, labels, validation=(VIEWS, labels)).save(tmp_path / "model.ciml")
     model = CIMLClassifier.load(tmp_path / "model.ciml")
     np.testing.assert_array_equal(model.predict(VIEWS), np.array(plain)[LABELS], strict=True)
     assert model.score(VIEWS, labels) == model.history_[-1]["validation_accuracy"] == 1
@@ -61,7 +61,7 @@ def test_labels_held_as_objects_or_nullable_are_learnt_saved_and_scored(classes,
 def test_fit_and_load_are_the_same_whatever_mode_the_caller_is_in(model, mode, tmp_path):
     model.save(tmp_path / "model.ciml")
     with mode():
-        fitted = tiny().fit(VIEWS, LABELS, validation=(VIEWS, LABELS))
+        fitted = tiny(epochs=2).fit(VIEWS, LABELS, validation=(VIEWS, LABELS))
         loaded = CIMLClassifier.load(tmp_path / "model.ciml")
     for other in (fitted, loaded):
         np.testing.assert_array_equal(other.transform(VIEWS), model.transform(VIEWS))

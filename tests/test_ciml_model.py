@@ -11,7 +11,7 @@ from torch import nn
 from torch.distributions import Normal, kl_divergence
 
 import simkernels as sk
-from simkernels.ciml import CIML, CIMLClassifier
+from simkernels.ciml import CIML
 from simkernels.ciml.information import Critics, gaussian_entropy, gaussian_kl
 from simkernels.ciml.layers import Activation
 
@@ -78,21 +78,6 @@ def test_critics_learn_the_mutual_information_of_correlated_gaussians():
         optimiser.step()
     expected = [-0.5 * math.log(1 - 0.8**2), 0, 0]
     assert critics(*draw(20_000)).tolist() == pytest.approx(expected, abs=0.05)
-
-
-def test_planted_factors_land_in_their_own_parts():
-    rng = np.random.default_rng(0)
-    factors = rng.normal(size=(2500, 3))  # one shared, and one for each view
-    views = [factors[:, [0, own]] @ np.linalg.qr(rng.normal(size=(6, 2)))[0].T for own in (1, 2)]
-    labels = factors.sum(axis=1) > 0
-    model = CIMLClassifier(hidden_sizes=(32,), classifier_size=32, common_dim=1, unique_dim=1)
-    model.set_params(dropout=0, gk_weight=10, beta4=1, mine_weight=1, epochs=15, random_state=0)
-    z = model.fit([v[:2000] for v in views], labels[:2000]).transform([v[2000:] for v in views])
-    explained = np.corrcoef(z.T, factors[2000:].T)[:3, 3:] ** 2  # [part, factor]
-    assert explained[0, 0] > 0.9 and explained[0, 1:].max() < 0.05
-    # A view's best guess at the label would take its own factor and the shared one equally.
-    assert (explained.diagonal()[1:] > 2 * explained[1:, 0]).all()
-    assert explained.diagonal().min() > 0.6 and max(explained[1, 2], explained[2, 1]) < 0.05
 
 
 def test_dropout_keeps_the_mean_and_has_the_gradient_of_its_own_mask():

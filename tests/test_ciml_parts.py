@@ -8,8 +8,6 @@ from sklearn.preprocessing import StandardScaler
 
 from simkernels.ciml import CIMLClassifier
 
-pytestmark = pytest.mark.xfail(reason="the label terms push everything through the common part")
-
 # The model learns from the first rows. A probe learns from the next, and is scored on the rest.
 FITTED, PROBED, ROWS = 800, 1800, 2800
 WIDTH, NOISE = 20, 0.3

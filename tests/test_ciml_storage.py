@@ -13,7 +13,7 @@ from ciml_data import blobs, tiny
 import simkernels as sk
 from simkernels.ciml import CIMLClassifier
 
-# One file for each format version, from tiny() on blobs(). Never write them again.
+# One file for each format version, from tiny(). Never write them again.
 SAVED = Path(__file__).parent / "saved_models"
 VERSION_1 = SAVED / "version_1.ciml"
 
@@ -37,6 +37,27 @@ def test_a_model_of_each_format_version_opens_and_predicts_the_same(version, whe
     np.testing.assert_allclose(model.predict_proba(centres).diagonal(), when_saved, rtol=1e-5)
 
 
+def test_an_old_model_still_takes_zeros_as_values_and_keeps_its_z(tmp_path):
+    model = round_trip(CIMLClassifier.load(SAVED / "version_2.ciml"), tmp_path)
+    views = [6 * np.eye(size)[(np.arange(3) + v) % 3] for v, size in enumerate((3, 3, 4))]
+    views[0][1], views[1][2] = 0, np.nan
+    got = [model.predict_proba(views).diagonal(), model.transform(views).sum(axis=1)]
+    when_saved = [[0.9897880, 0.7771063, 0.9676379], [5.284019, -5.015011, 0.2077901]]
+    np.testing.assert_allclose(got, when_saved, rtol=1e-5)
+
+
+def test_a_model_of_format_version_3_opens_and_predicts_the_same():
+    """It has a dense view, a sparse one with filled columns, one of noise, and class weights."""
+    model = CIMLClassifier.load(SAVED / "version_3.ciml")
+    counts = np.eye(303)[[0, 10, 20]]
+    counts[2] = np.nan
+    views = [np.eye(3), counts, np.ones((3, 2))]
+    got = [model.predict_proba(views).diagonal(), model.transform(views).sum(axis=1)]
+    when_saved = [[0.4406208, 0.7119241, 0.6553168], [3.582992, 2.312752, 1.835392]]
+    np.testing.assert_allclose(got, when_saved, rtol=1e-5)
+    assert (model.left_out_, model.class_weight) == ([2], {"elm": 2})
+
+
 @pytest.mark.parametrize(
     "classes",
     [
@@ -54,7 +75,7 @@ def test_a_model_of_each_format_version_opens_and_predicts_the_same(version, whe
 )
 def test_labels_come_back_as_they_were_given(classes, tmp_path):
     views, codes = blobs()
-    model = tiny(epochs=1).fit(views, classes[codes])
+    model = tiny(epochs=1, holdout=0).fit(views, classes[codes])
     loaded = round_trip(model, tmp_path)
     np.testing.assert_array_equal(loaded.classes_, np.unique(classes), strict=True)
     np.testing.assert_array_equal(loaded.predict(views), model.predict(views), strict=True)

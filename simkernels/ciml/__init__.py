@@ -3,5 +3,6 @@
 from simkernels.ciml.classifier import CIMLClassifier
 from simkernels.ciml.loading import Views, load_views
 from simkernels.ciml.model import CIML
+from simkernels.ciml.view_study import ViewReport, view_report
 
-__all__ = ["CIML", "CIMLClassifier", "Views", "load_views"]
+__all__ = ["CIML", "CIMLClassifier", "ViewReport", "Views", "load_views", "view_report"]

@@ -4,38 +4,55 @@ from __future__ import annotations
 
 import inspect
 import os
-from collections.abc import Sequence
-from dataclasses import asdict
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, fields
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
+import pandas as pd
 import torch
-from rich.console import Console
-from rich.progress import track
+from scipy.special import softmax
+from sklearn import get_config
 from sklearn.base import BaseEstimator, ClassifierMixin, TransformerMixin
 from sklearn.metrics import accuracy_score
 from sklearn.utils import check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from simkernels.ciml import checks, inputs, labels, storage, training
+from simkernels.ciml import (
+    checks,
+    fitting,
+    inputs,
+    labels,
+    missing,
+    storage,
+    tensors,
+    training,
+    weights,
+)
 from simkernels.ciml.loading import Views
 from simkernels.ciml.loading.reading import Reading
-from simkernels.ciml.missing import fill_missing
 from simkernels.ciml.model import CIML, EmbeddingLoss
-from simkernels.ciml.scaling import Scaling
-from simkernels.files.arrays import Array
+from simkernels.ciml.predictor import Intake, Predictor
+from simkernels.ciml.samples import Samples
+from simkernels.ciml.scaling import SparseScaling
+from simkernels.files.arrays import Array, Matrix
 
 
 class CIMLClassifier(ClassifierMixin, TransformerMixin, BaseEstimator):  # type: ignore[misc]
     """Classifies samples that have two or more views.
 
-    X is a list of [n, d_i] arrays or data frames, or what `load_views` returns, or with
-    `view_sizes` one array of the views side by side. A row that is all NaN is a missing view.
+    X is a list of [n, d_i] arrays, sparse matrices or data frames, or what `load_views` returns, or
+    with `view_sizes` one array of the views side by side. A row that is all NaN is a missing view.
 
     Args:
         view_sizes: the number of columns of each view, needed when `fit` gets one array.
         epochs, batch_size, learning_rate, weight_decay: for AdamW on a one-cycle schedule.
+        mixup: rows are mixed in pairs, by shares from Beta(mixup, mixup). 0 mixes none.
+        view_dropout: the chance that a view of a training row counts as missing in one step.
+        holdout: the share of the rows that a first training holds out, to calibrate the model,
+            judge the views and separate the parts. 0 gives the network alone, as in the paper.
+        class_weight: None, "balanced", or a dict from label to weight.
         device: where to train and predict, such as "cpu" or "cuda".
         verbose: whether to show a progress bar, on stderr.
         random_state: an integer makes `fit` repeatable. No global random state is changed.
@@ -46,6 +63,7 @@ class CIMLClassifier(ClassifierMixin, TransformerMixin, BaseEstimator):  # type:
         classes_: the labels, in the order of `predict_proba`'s columns.
         parts_: each part's name, and its slice of the columns of `transform`.
         history_: for each epoch, the mean over its batches of the loss, accuracy and each term.
+        left_out_: the indices of the views that told nothing of the label, and are not used.
         module_: the trained `CIML`, which takes scaled views.
     """
 
@@ -58,19 +76,24 @@ class CIMLClassifier(ClassifierMixin, TransformerMixin, BaseEstimator):  # type:
         common_dim: int = 32,
         unique_dim: int = 32,
         dropout: float = 0.25,
+        sparse_dropout: float = 0.6,
         label_smoothing: float = 0.1,
         beta1: float = 1e-4,
         beta2: float = 1e-4,
         beta3: float = 1.0,
         beta4: float = 0.3,
         gk_weight: float = 0.1,
-        mine_weight: float = 0.01,
+        mine_weight: float = 0.0,
         sim_loss: EmbeddingLoss | None = None,
         sim_weight: float = 1.0,
         epochs: int = 60,
         batch_size: int = 128,
         learning_rate: float = 0.01,
         weight_decay: float = 0.03,
+        mixup: float = 0.4,
+        view_dropout: float = 0.05,
+        holdout: float = 0.2,
+        class_weight: Mapping[Any, float] | str | None = None,
         device: str | torch.device = "cpu",
         verbose: bool = False,
         random_state: int | np.random.RandomState | None = None,
@@ -78,7 +101,10 @@ class CIMLClassifier(ClassifierMixin, TransformerMixin, BaseEstimator):  # type:
         self.view_sizes = view_sizes
         self.hidden_sizes, self.classifier_size = hidden_sizes, classifier_size
         self.common_dim, self.unique_dim = common_dim, unique_dim
-        self.dropout, self.label_smoothing = dropout, label_smoothing
+        self.dropout, self.sparse_dropout = dropout, sparse_dropout
+        self.view_dropout, self.mixup = view_dropout, mixup
+        self.label_smoothing = label_smoothing
+        self.holdout, self.class_weight = holdout, class_weight
         self.beta1, self.beta2, self.beta3, self.beta4 = beta1, beta2, beta3, beta4
         self.gk_weight, self.mine_weight = gk_weight, mine_weight
         self.sim_loss, self.sim_weight = sim_loss, sim_weight
@@ -95,55 +121,51 @@ class CIMLClassifier(ClassifierMixin, TransformerMixin, BaseEstimator):  # type:
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "module_")
 
-    def fit(self, X: Any, y: Any, validation: tuple[Any, Any] | None = None) -> Self:
-        """`validation`, an (X, y) pair, adds its accuracy to `history_` and changes no weight."""
+    def fit(
+        self, X: Any, y: Any, validation: tuple[Any, Any] | None = None, sample_weight: Any = None
+    ) -> Self:
+        """`validation`, an (X, y) pair, adds the network's accuracy on it to `history_`.
+
+        It changes no weight. A row whose `sample_weight` is 0 is as good as absent.
+        """
         for name in ("module_", "feature_names_in_"):  # A failed fit leaves no half-new model.
             self.__dict__.pop(name, None)
-        device = checks.device(self.device)
-        views, self.layouts_ = self._read(X, self.view_sizes, reset=True)
-        sizes = self._sizes()
-        if self.view_sizes is not None and list(checks.view_sizes(self.view_sizes)) != sizes:
-            raise ValueError(f"view_sizes is {self.view_sizes}, but the views' widths are {sizes}.")
-        self.n_features_in_ = sum(sizes)
-        self.reading_ = X.reading if isinstance(X, Views) else Reading()
-        self.classes_, codes = labels.encode(y, len(views[0]))
-        self.scalings_ = [Scaling.fit(view) for view in views]
-        samples = self._samples(views)
-        held_out = None if validation is None else self._held_out(*validation)
-        history = []
+        device, holdout = checks.device(self.device), checks.share("holdout", self.holdout)
+        data = self._labelled(X, y, sample_weight)
+        watched = None if validation is None else self._watched(*validation)
+        recipe = training.Recipe(**{f.name: getattr(self, f.name) for f in fields(training.Recipe)})
+        trainer = fitting.Trainer(self._build, device, recipe, self.verbose)
         with training.isolated(self._seed(), device):
-            training.reserve(self._build, device)
-            module = self._build().to(device)
-            epochs = training.train(
-                module,
-                samples,
-                torch.from_numpy(codes),
-                epochs=self.epochs,
-                batch_size=self.batch_size,
-                learning_rate=self.learning_rate,
-                weight_decay=self.weight_decay,
-            )
-            if self.verbose:
-                epochs = iter(track(epochs, "Training", self.epochs, console=Console(stderr=True)))
-            for record in epochs:
-                if held_out is not None:
-                    guesses = self._labels(training.infer(module, held_out[0], "logits"))
-                    record["validation_accuracy"] = float(np.mean(guesses == held_out[1]))
-                history.append(record)
-        self._adopt(module, history)
+            predictor, history = fitting.fit(data, len(self.classes_), holdout, trainer, watched)
+        self._adopt(predictor, history)
         return self
 
     def predict(self, X: Any) -> Array:
         """The likeliest label of each sample, as `fit` was given it."""
-        return self._labels(self._infer(X, "logits"))
+        samples = self._samples(X)
+        return np.asarray(self.classes_[self.predictor_.logits(samples).argmax(axis=1)])
 
     def predict_proba(self, X: Any) -> Array:
         """[n, classes], in the order of `classes_`."""
-        return self._infer(X, "logits").double().softmax(dim=1).numpy()
+        samples = self._samples(X)
+        return np.asarray(softmax(self.predictor_.logits(samples), axis=1))
 
     def transform(self, X: Any) -> Array:
         """Z = (Z_c, Z_u1, ..., Z_uv). The unique part of a missing view is 0."""
-        return self._infer(X, "z").float().numpy()
+        samples = self._samples(X)
+        z = self.predictor_.z(samples)
+        # scikit-learn finds no index in a list of frames, but keeps that of a frame that we return.
+        wanted = getattr(self, "_sklearn_output_config", {}).get("transform")
+        index = inputs.row_index(X)
+        if index is not None and (wanted or get_config()["transform_output"]) == "pandas":
+            return cast(Array, pd.DataFrame(z, index))
+        return z
+
+    def lined_up(self, X: Any) -> list[Matrix]:
+        """The views of X, checked, and with their columns in the order of `fit`."""
+        check_is_fitted(self)
+        self.module_.to(checks.device(self.device))  # set_params may have changed it since the fit
+        return self._line_up(X)
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """The share of right predictions, for labels of every kind that `fit` takes."""
@@ -163,9 +185,6 @@ class CIMLClassifier(ClassifierMixin, TransformerMixin, BaseEstimator):  # type:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the fitted model. If that fails, a file already at `path` stays whole."""
         check_is_fitted(self)
-        arrays = {f"module.{k}": v.cpu().numpy() for k, v in self.module_.state_dict().items()}
-        for index, scaling in enumerate(self.scalings_):
-            arrays |= {f"scaling.{index}.{k}": v for k, v in asdict(scaling).items()}
         settings = self.get_params(deep=False) | self.module_settings_
         del settings["device"]
         facts = {
@@ -176,7 +195,7 @@ class CIMLClassifier(ClassifierMixin, TransformerMixin, BaseEstimator):  # type:
             "history": self.history_,
             "reading": asdict(self.reading_),
         }
-        storage.write(Path(path).expanduser(), facts, arrays)
+        storage.write(Path(path).expanduser(), facts, tensors.as_arrays(self.predictor_))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], device: str | torch.device = "cpu") -> Self:
@@ -191,30 +210,11 @@ class CIMLClassifier(ClassifierMixin, TransformerMixin, BaseEstimator):  # type:
             self.reading_ = Reading(**facts["reading"])
             if facts["joined_columns"]:
                 self.feature_names_in_ = np.array(facts["joined_columns"], dtype=object)
-            self.scalings_ = [
-                Scaling(**storage.under(f"scaling.{index}.", arrays))
-                for index in range(len(self.layouts_))
-            ]
-            weights = storage.under("module.", arrays)
-            self._check_stored(weights)
-            with training.isolated(0, torch.device("cpu")):
-                module = self._build()
-            module.load_state_dict({name: torch.tensor(v) for name, v in weights.items()})
+            predictor = tensors.from_arrays(arrays, self._sizes(), self._build)
             history = facts["history"]
-        self._adopt(module.to(target), history)
+        predictor.module.to(target)
+        self._adopt(predictor, history)
         return self
-
-    def _check_stored(self, weights: dict[str, Array]) -> None:
-        """Before any memory is spent on the network that a file describes."""
-        for scaling, layout in zip(self.scalings_, self.layouts_, strict=True):
-            if any(part.shape != (layout.size,) for part in vars(scaling).values()):
-                raise ValueError("its scaling does not fit its views")
-        with torch.device("meta"):
-            shapes = {name: tuple(v.shape) for name, v in self._build().state_dict().items()}
-        if shapes != {name: v.shape for name, v in weights.items()}:
-            raise ValueError("its weights do not fit its settings")
-        if not all(np.isfinite(v).all() for v in weights.values()):
-            raise ValueError("its weights are not finite")
 
     def _module_settings(self) -> dict[str, Any]:
         shared = inspect.signature(CIML).parameters.keys() - {"view_sizes"}
@@ -223,11 +223,16 @@ class CIMLClassifier(ClassifierMixin, TransformerMixin, BaseEstimator):  # type:
     def _sizes(self) -> list[int]:
         return [layout.size for layout in self.layouts_]
 
-    def _build(self) -> CIML:
-        return CIML(self._sizes(), len(self.classes_), **self._module_settings()).float()
+    def _build(self, intake: Intake) -> CIML:
+        sizes = [scaling.width for scaling in intake.scalings]
+        sparse = [view for view, s in enumerate(intake.scalings) if isinstance(s, SparseScaling)]
+        settings = self._module_settings()
+        return CIML(sizes, len(self.classes_), sparse_views=sparse, **settings).float()
 
-    def _adopt(self, module: CIML, history: list[dict[str, float]]) -> None:
-        self.module_, self.parts_, self.history_ = module.eval(), module.parts, history
+    def _adopt(self, predictor: Predictor, history: list[dict[str, float]]) -> None:
+        self.predictor_, self.history_ = predictor, history
+        self.module_, self.parts_ = predictor.module, predictor.module.parts
+        self.left_out_ = np.flatnonzero(predictor.intake.left_out).tolist()
         # Kept, since set_params could change them before the model is saved.
         self.module_settings_ = self._module_settings()
 
@@ -238,32 +243,35 @@ class CIMLClassifier(ClassifierMixin, TransformerMixin, BaseEstimator):  # type:
 
     def _read(
         self, X: Any, sizes: Sequence[int] | None, reset: bool
-    ) -> tuple[list[Array], list[inputs.Layout]]:
+    ) -> tuple[list[Matrix], list[inputs.Layout]]:
         if not inputs.is_joined(X):
             return inputs.separate(X, sizes)
         joined = validate_data(self, X, reset=reset, **inputs.ARRAY_RULES)
         return inputs.split(joined, sizes, inputs.titles(X))
 
-    def _samples(self, views: list[Array]) -> training.Samples:
-        scaled = [scaling(view) for scaling, view in zip(self.scalings_, views, strict=True)]
-        return training.Samples(*fill_missing([torch.from_numpy(view) for view in scaled]))
+    def _labelled(self, X: Any, y: Any, sample_weight: Any) -> fitting.Labelled:
+        """Notes the views' layouts and the classes."""
+        views, self.layouts_ = self._read(X, self.view_sizes, reset=True)
+        sizes = self._sizes()
+        if self.view_sizes is not None and list(checks.view_sizes(self.view_sizes)) != sizes:
+            raise ValueError(f"view_sizes is {self.view_sizes}, but the views' widths are {sizes}.")
+        self.n_features_in_ = sum(sizes)
+        self.reading_ = X.reading if isinstance(X, Views) else Reading()
+        self.classes_, codes = labels.encode(y, views[0].shape[0])
+        missing.presence(views)  # while its errors can name the rows as they were given
+        by_row = weights.of_rows(self.class_weight, sample_weight, self.classes_, codes)
+        data = fitting.Labelled(views, codes, by_row)
+        return data if by_row.all() else data[by_row > 0]
 
-    def _prepare(self, X: Any) -> training.Samples:
+    def _line_up(self, X: Any) -> list[Matrix]:
         views, given = self._read(X, self._sizes(), reset=False)
-        return self._samples(inputs.line_up(views, given, self.layouts_))
+        return inputs.line_up(views, given, self.layouts_)
 
-    def _held_out(self, X: Any, y: Any) -> tuple[training.Samples, Array]:
-        samples = self._prepare(X)
-        truth = labels.checked(y, len(samples))
-        if not set(truth.tolist()) & set(self.classes_.tolist()):
-            raise ValueError("None of the labels in validation is among the labels in y.")
-        return samples, truth
+    def _samples(self, X: Any) -> Samples:
+        views = self.lined_up(X)
+        return self.predictor_.intake(views)
 
-    def _infer(self, X: Any, field: str) -> torch.Tensor:
-        check_is_fitted(self)
-        self.module_.to(checks.device(self.device))  # set_params may have changed it since the fit
-        return training.infer(self.module_, self._prepare(X), field)
-
-    def _labels(self, logits: torch.Tensor) -> Array:
-        guesses: Array = self.classes_[logits.argmax(dim=1).numpy()]
-        return guesses
+    def _watched(self, X: Any, y: Any) -> tuple[list[Matrix], Array]:
+        views = self._line_up(X)
+        rows = missing.presence(views).shape[1]
+        return views, labels.places(y, rows, self.classes_, "validation")

@@ -12,15 +12,16 @@ from sklearn.model_selection import train_test_split
 
 from simkernels.ciml.classifier import CIMLClassifier
 from simkernels.ciml.loading import Views
-from simkernels.files.arrays import Array
+from simkernels.files.arrays import Array, Matrix
 
 TEST_SHARE = 0.2
 
-#: Table V, and both removals at once.
+#: Table V, then the network without what held-out rows add to it, and with no term but the first.
 ABLATIONS: dict[str, dict[str, float]] = {
     "no common loss (CIML-v1)": {"beta3": 0.0},
     "no unique loss (CIML-v2)": {"beta4": 0.0},
-    "cross-entropy alone": {"beta3": 0.0, "beta4": 0.0},
+    "the network alone": {"holdout": 0.0},
+    "cross-entropy alone": {"holdout": 0.0, "beta3": 0.0, "beta4": 0.0},
 }
 
 #: Figures 2, 3 and 4: two settings each, with their values.
@@ -35,12 +36,12 @@ SWEEPS: dict[str, dict[str, tuple[float, ...]]] = {
 class Split:
     """The views and the labels of each side."""
 
-    train: tuple[list[Array], Array]
-    test: tuple[list[Array], Array]
+    train: tuple[list[Matrix], Array]
+    test: tuple[list[Matrix], Array]
     seed: int
 
 
-def make_split(views: list[Array], labels: Array, seed: int) -> Split:
+def make_split(views: list[Matrix], labels: Array, seed: int) -> Split:
     """A stratified 80/20 split. A class of one sample goes to the training side."""
     _, codes, sizes = np.unique(labels, return_inverse=True, return_counts=True)
     alone, classes = sizes[codes] == 1, int((sizes > 1).sum())
@@ -54,15 +55,18 @@ def make_split(views: list[Array], labels: Array, seed: int) -> Split:
     return Split(training, testing, seed)
 
 
-def fit(model: Any, split: Split) -> Any:
-    """A fitted copy of `model`. CIML takes the split's seed, and follows its test accuracy."""
+def fit(model: Any, split: Split, watch: bool = False) -> Any:
+    """A fitted copy of `model`. CIML takes the split's seed, and may `watch` its test accuracy."""
     if isinstance(model, CIMLClassifier):
-        return clone(model).set_params(random_state=split.seed).fit(*split.train, split.test)
+        seeded = clone(model).set_params(random_state=split.seed)
+        return seeded.fit(*split.train, split.test if watch else None)
     return clone(model).fit(*split.train)
 
 
 def score(fitted: Any, split: Split) -> dict[str, float]:
-    """Accuracy, and macro precision and F1, in %. For CIML, also the CKA between its parts."""
+    """Accuracy, and macro precision and F1, in %. For CIML, also its mean confidence in %,
+    and the mean CKA between those of its parts that are not empty.
+    """
     views, labels = split.test
     guesses = fitted.predict(views)
     precision, _, f1, _ = precision_recall_fscore_support(
@@ -72,8 +76,9 @@ def score(fitted: Any, split: Split) -> dict[str, float]:
     scores = {name: 100 * float(share) for name, share in shares.items()}
     if isinstance(fitted, CIMLClassifier):
         z = fitted.transform(views)
-        pairs = combinations((z[:, span] for span in fitted.parts_.values()), 2)
-        scores["CKA"] = float(np.mean([linear_cka(a, b) for a, b in pairs]))
+        pairs = combinations((z[:, span] for span in fitted.parts_.values() if z[:, span].any()), 2)
+        scores["confidence"] = 100 * float(fitted.predict_proba(views).max(axis=1).mean())
+        scores["CKA"] = float(np.mean([linear_cka(a, b) for a, b in pairs] or 0))
     return scores
 
 

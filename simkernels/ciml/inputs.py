@@ -15,7 +15,7 @@ from sklearn.utils import check_array
 
 from simkernels.ciml import checks
 from simkernels.ciml.loading import Views
-from simkernels.files.arrays import Array
+from simkernels.files.arrays import Matrix
 from simkernels.files.names import key
 from simkernels.files.source import listed, naming
 
@@ -89,7 +89,7 @@ def titles(table: Any) -> list[str] | None:
 
 def split(
     joined: Any, sizes: Sequence[int] | None, columns: list[str] | None
-) -> tuple[list[Array], list[Layout]]:
+) -> tuple[list[Matrix], list[Layout]]:
     """The views of one checked table."""
     if sizes is None:
         raise ValueError(
@@ -104,10 +104,10 @@ def split(
         )
     spans = [slice(end - size, end) for size, end in zip(sizes, accumulate(sizes), strict=True)]
     layouts = [Layout(span.stop - span.start, None, columns and columns[span]) for span in spans]
-    return [_dense(joined[:, span]) for span in spans], layouts
+    return [_as_matrix(joined[:, span]) for span in spans], layouts
 
 
-def separate(data: Any, sizes: Sequence[int] | None) -> tuple[list[Array], list[Layout]]:
+def separate(data: Any, sizes: Sequence[int] | None) -> tuple[list[Matrix], list[Layout]]:
     """The views of a `Views`, or of a list of arrays, tensors or data frames.
 
     Where `sizes` are known, None in the list stands for a view that every sample lacks.
@@ -129,10 +129,10 @@ def separate(data: Any, sizes: Sequence[int] | None) -> tuple[list[Array], list[
         if np.ma.isMaskedArray(view):
             view = np.ma.filled(view.astype(np.float64), np.nan)
         with naming(f"view {index + 1}"):
-            views.append(_dense(check_array(view, **ARRAY_RULES)))
+            views.append(_as_matrix(check_array(view, **ARRAY_RULES)))
         layouts.append(Layout(views[-1].shape[1], name, columns))
     checks.view_sizes(layout.size for layout in layouts)
-    if len({len(view) for view in views}) > 1:
+    if len({view.shape[0] for view in views}) > 1:
         shapes = listed(str(list(view.shape)) for view in views)
         raise ValueError(f"Each view must have one row for each sample, but they are {shapes}.")
     return views, layouts
@@ -148,15 +148,17 @@ def _check_row_order(frames: list[pd.DataFrame]) -> None:
             )
 
 
-def _dense(view: Any) -> Array:
-    dense: Array = view
-    if scipy.sparse.issparse(view):
-        dense = view.toarray()
-        dense[np.isnan(dense).any(axis=1)] = np.nan  # One stored NaN marks the view as missing.
-    return dense
+def _as_matrix(view: Any) -> Matrix:
+    return scipy.sparse.csr_array(view) if scipy.sparse.issparse(view) else view
 
 
-def line_up(views: list[Array], given: list[Layout], fitted: list[Layout]) -> list[Array]:
+def row_index(data: Any) -> Any:
+    """The index of the first data frame in a list of views, or None."""
+    views = data if isinstance(data, list | tuple) else ()
+    return next((view.index for view in views if isinstance(view, pd.DataFrame)), None)
+
+
+def line_up(views: list[Matrix], given: list[Layout], fitted: list[Layout]) -> list[Matrix]:
     """`views` and their columns in the order of `fit`: by name if both have names."""
     known = _columns(fitted)
     spelt = {key(column): column for column in known}  # A header may come in another letter case.

@@ -33,6 +33,15 @@ def checked(y: Any, rows: int) -> Array:
     return labels
 
 
+def places(y: Any, rows: int, classes: Array, name: str) -> Array:
+    """Each label's index in `classes`, or -1 for one that is not there."""
+    known = {label: place for place, label in enumerate(classes.tolist())}
+    found = np.array([known.get(label, -1) for label in checked(y, rows).tolist()])
+    if found.max() < 0:
+        raise ValueError(f"None of the labels in {name} is among the labels that fit was given.")
+    return found
+
+
 def encode(y: Any, rows: int) -> tuple[Array, Array]:
     """The distinct labels, and each row's index into them."""
     labels = checked(y, rows)

@@ -1,6 +1,6 @@
 """Layers that run one small network for each view, part or pair in a single call."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from itertools import pairwise
 
 import torch
@@ -61,20 +61,59 @@ class Activation(nn.Module):
         return torch.relu_(x)
 
 
-class ViewNetworks(nn.Module):
-    """One MLP for each view: a list of [B, d_i] -> [V, B, widths[-1]]."""
+class SparseLinear(nn.Module):
+    """A linear layer on sparse COO rows, with a sparse gradient. Training drops entries."""
 
-    def __init__(self, view_sizes: Sequence[int], widths: Sequence[int], rate: float) -> None:
+    def __init__(self, inputs: int, outputs: int, rate: float) -> None:
+        super().__init__()
+        # Nearly 0, since a rare column's first weights would stay, as noise.
+        self.weight = nn.Parameter(torch.empty(inputs, outputs).uniform_(-0.002, 0.002))
+        self.rate = rate
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x.coalesce()
+        places, values = x.indices(), x.values()
+        if self.training and self.rate:
+            kept = (torch.rand_like(values) >= self.rate).nonzero().squeeze(1)
+            places, values = places.index_select(1, kept), values[kept] / (1 - self.rate)
+        starts = torch.searchsorted(places[0], torch.arange(len(x), device=x.device))
+        return F.embedding_bag(
+            places[1], self.weight, starts, mode="sum", per_sample_weights=values, sparse=True
+        )
+
+
+class ViewNetworks(nn.Module):
+    """One MLP for each view."""
+
+    def __init__(
+        self,
+        view_sizes: Sequence[int],
+        widths: Sequence[int],
+        rate: float,
+        sparse_views: Collection[int],
+        sparse_rate: float,
+    ) -> None:
         super().__init__()
         count = len(view_sizes)
         # The first layers stay apart: padding every view to the widest would cost more.
-        self.first = nn.ModuleList(nn.Linear(size, widths[0], bias=False) for size in view_sizes)
+        self.first = nn.ModuleList(
+            SparseLinear(size, widths[0], sparse_rate)
+            if view in sparse_views
+            else nn.Linear(size, widths[0], bias=False)
+            for view, size in enumerate(view_sizes)
+        )
         self.activations = nn.ModuleList(Activation(count * width, rate) for width in widths[:-1])
         self.later = nn.ModuleList(StackedLinear(count, *shape) for shape in pairwise(widths))
+        self.hidden_size = widths[-2:][0]
 
-    def forward(self, views: Sequence[Tensor]) -> Tensor:
+    def forward(self, views: Sequence[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
+        """A list of [B, d_i] -> the first linear map, the last hidden layer and the output.
+
+        Each is [V, B, its width]. With no hidden layer, all three are the output.
+        """
         outputs = [layer(view) for layer, view in zip(self.first, views, strict=True)]
-        x = stacked(torch.cat(outputs, dim=1), len(views))
+        x = linear = hidden = stacked(torch.cat(outputs, dim=1), len(views))
         for activation, layer in zip(self.activations, self.later, strict=True):
-            x = layer(stacked(activation(side_by_side(x)), len(views)))
-        return x
+            hidden = stacked(activation(side_by_side(x)), len(views))
+            x = layer(hidden)
+        return linear, hidden, x

@@ -5,7 +5,7 @@ B the number of rows, K the number of classes, and D the width of the widest par
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -42,6 +42,20 @@ class Output(NamedTuple):
     loss: Tensor | None
 
 
+class Layers(NamedTuple):
+    """One pass through the network. The parts are padded to the width D."""
+
+    linear: Tensor  # [V, B, hidden_sizes[0]]: each view's first linear map
+    hidden: Tensor  # [V, B, H]: each view's last hidden layer
+    f: Tensor  # [V, B, common_dim]
+    c: Tensor  # [B, common_dim]
+    mean: Tensor  # [P, B, D]
+    log_variance: Tensor  # [P, B, D]
+    parts: Tensor  # [P, B, D]
+    z: Tensor
+    logits: Tensor
+
+
 class CIML(nn.Module):
     """Splits several views into a common part and one unique part each, and classifies them.
 
@@ -49,13 +63,16 @@ class CIML(nn.Module):
         view_sizes: the width of each view, or with `encoders` the width of each one's output.
         n_classes: labels run from 0 to n_classes - 1.
         encoders: one module for each view, run ahead of the built-in layers.
+        sparse_views: the indices of the views that come as sparse COO tensors. The first layer of
+            each has a sparse gradient, and drops the share `sparse_dropout` of its entries.
         hidden_sizes: the built-in hidden layers of each view; () leaves only a linear map.
         classifier_size: the hidden layer between Z and the logits.
         common_dim, unique_dim: the widths of Z_c and of each Z_u.
         beta1, beta2: the weights of the KL terms of Z_c and of the Z_u.
         beta3, beta4: the weights of the common loss (Eq. 10) and of the unique loss (Eq. 17).
         gk_weight: the weight of Eq. 1, taken for each dimension of C, within Eq. 10.
-        mine_weight: the weight of the MINE terms within Eq. 17. The paper has 1.
+        mine_weight: the weight of the MINE terms within Eq. 17. The paper has 1. At 0 there are
+            no critics.
         sim_loss, sim_weight: a loss of (Z, labels) to add, such as sk.GraphCutLoss().
     """
 
@@ -68,11 +85,13 @@ class CIML(nn.Module):
         n_classes: int,
         *,
         encoders: Sequence[nn.Module] | None = None,
+        sparse_views: Collection[int] = (),
         hidden_sizes: Sequence[int] = (256, 128),
         classifier_size: int = 256,
         common_dim: int = 32,
         unique_dim: int = 32,
         dropout: float = 0.25,
+        sparse_dropout: float = 0.6,
         label_smoothing: float = 0.1,
         beta1: float = 1e-4,
         beta2: float = 1e-4,
@@ -102,6 +121,9 @@ class CIML(nn.Module):
         self.mine_weight = non_negative("mine_weight", mine_weight)
         self.sim_loss, self.sim_weight = sim_loss, non_negative("sim_weight", sim_weight)
         rate = checks.share("dropout", dropout)
+        sparse_rate = checks.share("sparse_dropout", sparse_dropout)
+        if not set(sparse_views) <= set(range(views)):
+            raise ValueError(f"sparse_views must be from 0 to {views - 1}, but got {sparse_views}.")
         top = checks.width("classifier_size", classifier_size)
 
         widths = [self.common_dim] + [self.unique_dim] * views
@@ -113,19 +135,20 @@ class CIML(nn.Module):
         columns = torch.arange(widest) < torch.tensor(widths)[:, None, None]
         self.register_buffer("columns", columns, persistent=False)
         # How many pieces each term has, in the order of `weights`: one, or one a view or a pair.
-        pieces = [1, 1, views, 1, views, views, 1, views, math.comb(views, 2)]
+        pieces = [1, 1, views, 1, views, views, 1]
+        pieces += [views, math.comb(views, 2)] if self.mine_weight else []
         membership = torch.block_diag(*(torch.ones(1, count) for count in pieces))
         self.register_buffer("membership", membership, persistent=False)
 
         self.encoders = None if encoders is None else nn.ModuleList(encoders)
         # Each view's network gives f_i, and the mean and log variance of its Z_u.
         layers = (*checks.widths("hidden_sizes", hidden_sizes), self.common_dim + 2 * widest)
-        self.networks = ViewNetworks(self.view_sizes, layers, rate)
+        self.networks = ViewNetworks(self.view_sizes, layers, rate, sparse_views, sparse_rate)
         # With no gain, C can raise its entropy only by agreement and by using every direction.
         self.bound = BatchNorm(views * self.common_dim, affine=False)
         self.common_posterior = nn.Linear(self.common_dim, 2 * widest)
         self.heads = StackedLinear(views + 1, widest, self.n_classes)
-        self.critics = Critics(views + 1, widest)
+        self.critics = Critics(views + 1, widest) if self.mine_weight else None
         self.classifier = nn.Sequential(
             nn.Linear(sum(widths), top, bias=False),
             Activation(top, rate),
@@ -143,61 +166,74 @@ class CIML(nn.Module):
             "unique_kl": self.beta4 * self.beta2,
             "common_distance": gk,
             "common_entropy": -gk,
-            "unique_common_mi": self.beta4 * self.mine_weight,
-            "unique_unique_mi": self.beta4 * self.mine_weight,
         }
+        if self.critics is not None:
+            names = "unique_common_mi", "unique_unique_mi"
+            weights |= dict.fromkeys(names, self.beta4 * self.mine_weight)
         return weights if self.sim_loss is None else weights | {"sim": self.sim_weight}
 
     def forward(
-        self, views: Sequence[Tensor], labels: Tensor | None = None, present: Tensor | None = None
+        self,
+        views: Sequence[Tensor],
+        labels: Tensor | None = None,
+        present: Tensor | None = None,
+        targets: Tensor | None = None,
     ) -> Output:
         """Run on a list of V tensors of B rows, with labels [B] if the loss is wanted.
 
         A row that is all NaN is a missing view. Or pass `present`, bool [V, B], and put rows of
         other samples in the gaps: that skips the search for NaN, which waits for a GPU.
+        `targets` [B, K] replaces the labels in the label terms. A row's sum is its weight.
         """
-        self._check_batch(views, labels, present)
+        self._check_batch(views, labels, present, targets)
         if present is None:
             views, present = fill_missing(views)
-        outputs = self.networks(self._encode(views))
-        f, unique = outputs.split([self.common_dim, outputs.shape[2] - self.common_dim], dim=2)
-        f = stacked(self.bound(side_by_side(f)), len(views))  # [V, B, common_dim]
-        has_part = F.pad(present, (0, 0, 1, 0), value=True)  # [P, B]
-        counted = has_part.to(f.dtype)
-        has_view = counted[1:, :, None]
-        c = (f * (has_view / has_view.sum(dim=0))).sum(dim=0)
-
-        mean, log_variance = torch.cat([self.common_posterior(c)[None], unique]).chunk(2, dim=2)
-        mean = self._blank_padding(mean)  # [P, B, D]
-        log_variance = self._blank_padding(log_variance + LOG_VARIANCE_OFFSET)
-        parts = mean
-        if self.training:
-            noise = self._blank_padding(torch.randn(mean.shape, dtype=f.dtype, device=f.device))
-            parts = mean.addcmul((0.5 * log_variance).exp(), noise)
-        z = self._join(parts * counted[..., None])
-        logits = self.classifier(z)
+        *_, f, c, mean, log_variance, parts, z, logits = self.layers(views, present)
         named = {name: z[:, span] for name, span in self.parts.items()}
         if labels is None:
             return Output(logits, z, named, {}, None)
 
-        shares = counted / len(z)
+        has_part = _with_common(present)
+        shares = has_part.to(f.dtype) / len(z)
         # Classes go ahead of rows: a softmax over a short last axis does not vectorise.
         guesses = torch.cat([logits.T[None], self.heads(parts).mT])  # [1 + P, K, B]
-        targets = labels.long().expand(len(guesses), -1)
-        losses = F.cross_entropy(
-            guesses, targets, reduction="none", label_smoothing=self.label_smoothing
-        )
+        dtype = torch.promote_types(guesses.dtype, torch.float32)
+        if targets is None:
+            targets = F.one_hot(labels.long(), self.n_classes)
+        wanted = targets.T.to(dtype).contiguous()
+        smoothed = wanted.lerp(wanted.mean(dim=0), self.label_smoothing)
+        losses = -(guesses.log_softmax(dim=1, dtype=dtype) * smoothed).sum(dim=1)
         offsets = f - c
         by_row = [losses, gaussian_kl(mean, log_variance), (offsets * offsets).sum(dim=2)]
         means = (torch.cat(by_row) * torch.cat([shares[:1], shares, shares, shares[1:]])).sum(dim=1)
-        pieces = torch.cat([means, gaussian_entropy(c)[None], self.critics(parts, has_part)])
+        pieces = [means, gaussian_entropy(c)[None]]
+        if self.critics is not None:
+            pieces.append(self.critics(parts, has_part))
         # One product adds up every term, where slices would each cost a step of the backward pass.
-        values = (self.membership * pieces).sum(dim=1)
+        values = (self.membership * torch.cat(pieces)).sum(dim=1)
         if self.sim_loss is not None:
             values = torch.cat([values, self.sim_loss(z, labels).reshape(1)])
         weights = self.weights()
         loss = values.dot(values.new_tensor(list(weights.values())))
         return Output(logits, z, named, dict(zip(weights, values.unbind(), strict=True)), loss)
+
+    def layers(self, views: Sequence[Tensor], present: Tensor) -> Layers:
+        """The network without its loss, on views that hold no NaN."""
+        linear, hidden, outputs = self.networks(self._encode(views))
+        f, unique = outputs.split([self.common_dim, outputs.shape[2] - self.common_dim], dim=2)
+        f = stacked(self.bound(side_by_side(f)), len(views))
+        counted = _with_common(present).to(f.dtype)[..., None]  # [P, B, 1]
+        c = (f * (counted[1:] / counted[1:].sum(dim=0))).sum(dim=0)
+
+        mean, log_variance = torch.cat([self.common_posterior(c)[None], unique]).chunk(2, dim=2)
+        mean = self._blank_padding(mean)
+        log_variance = self._blank_padding(log_variance + LOG_VARIANCE_OFFSET)
+        parts = mean
+        if self.training:
+            noise = self._blank_padding(torch.randn(mean.shape, dtype=f.dtype, device=f.device))
+            parts = mean.addcmul((0.5 * log_variance).exp(), noise)
+        z = self._join(parts * counted)
+        return Layers(linear, hidden, f, c, mean, log_variance, parts, z, self.classifier(z))
 
     def _encode(self, views: Sequence[Tensor]) -> Sequence[Tensor]:
         if self.encoders is not None:
@@ -221,7 +257,11 @@ class CIML(nn.Module):
         return torch.cat([common, side_by_side(unique)], dim=1)
 
     def _check_batch(
-        self, views: Sequence[Tensor], labels: Tensor | None, present: Tensor | None
+        self,
+        views: Sequence[Tensor],
+        labels: Tensor | None,
+        present: Tensor | None,
+        targets: Tensor | None,
     ) -> None:
         count = len(self.view_sizes)
         if len(views) != count or not all(isinstance(view, Tensor) for view in views):
@@ -239,3 +279,12 @@ class CIML(nn.Module):
                 f"present must be bool [{count}, {rows[0]}], "
                 f"but got {present.dtype} {list(present.shape)}."
             )
+        if targets is not None and targets.shape != (rows[0], self.n_classes):
+            raise ValueError(
+                f"targets must be [{rows[0]}, {self.n_classes}], but got {list(targets.shape)}."
+            )
+
+
+def _with_common(present: Tensor) -> Tensor:
+    """[P, B]: which parts each row has."""
+    return F.pad(present, (0, 0, 1, 0), value=True)

@@ -23,11 +23,13 @@ from simkernels.files.source import check_file
 from simkernels.settings import Configured
 
 FORMAT = "simkernels.ciml"
-VERSION = 2
+VERSION = 3
 
 
 def write(path: Path, facts: Mapping[str, Any], arrays: dict[str, Array]) -> None:
     text = json.dumps(facts)
+    # safetensors would write a strided array's memory as it lies.
+    arrays = {name: np.asarray(array, order="C") for name, array in arrays.items()}
     header = {
         "format": FORMAT,
         "version": str(VERSION),
@@ -59,7 +61,20 @@ def opened(path: Path) -> Iterator[tuple[dict[str, Any], dict[str, Array]]]:
         facts = json.loads(header["facts"])
         if version < 2:  # It has no record of how the training files were read.
             facts["reading"] = {}
+        if version < 3:
+            _add_version_3(facts, arrays)
         yield facts, arrays
+
+
+def _add_version_3(facts: dict[str, Any], arrays: dict[str, Array]) -> None:
+    """The model is its network alone, and takes every view as it comes."""
+    facts["settings"] |= {"holdout": 0.0, "mixup": 0.0, "view_dropout": 0.0}
+    for name in ("never_zero", "left_out"):
+        arrays[name] = np.zeros(len(facts["views"]), bool)
+    arrays["offsets"] = np.zeros(len(facts["classes"]["values"]))
+    if not facts["settings"]["mine_weight"]:
+        for name in under("module.critics.", arrays):
+            del arrays[f"module.critics.{name}"]
 
 
 @contextlib.contextmanager
@@ -115,6 +130,11 @@ def _as_json(value: Any) -> Any:
         return value
     if isinstance(value, np.generic | np.ndarray | list | tuple | range):
         return np.asarray(value).tolist()
+    if isinstance(value, dict):  # JSON's own keys could only be text
+        return {
+            "labels": encode_labels(np.array(list(value))),
+            "values": _as_json([*value.values()]),
+        }
     kind = type(value)
     if _public_class(kind.__name__) is not kind:
         raise TypeError(f"the file cannot hold a {kind.__name__}")
@@ -125,6 +145,8 @@ def _as_json(value: Any) -> Any:
 def decode_setting(stored: Any) -> Any:
     if not isinstance(stored, dict):
         return tuple(stored) if isinstance(stored, list) else stored
+    if "labels" in stored:
+        return dict(zip(decode_labels(stored["labels"]), stored["values"], strict=True))
     kind = _public_class(stored["class"])
     if kind is None:
         raise ValueError(f"it names an unknown loss, {stored['class']!r}")

@@ -5,30 +5,54 @@ import copy
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
+import numpy as np
 import torch
-from torch import Tensor
+from torch.optim.lr_scheduler import OneCycleLR
 
 from simkernels.checks import non_negative, positive
 from simkernels.ciml import checks
+from simkernels.ciml.layers import SparseLinear
 from simkernels.ciml.model import CIML
+from simkernels.ciml.samples import Samples
+from simkernels.files.arrays import Array
 
 ROWS_PER_PREDICTION = 4096
+# A sparse view's first layer takes plain SGD steps, this many times the learning rate. They touch
+# only the batch's columns, and unlike Adam's they leave a rare column's weights small.
+SPARSE_RATE_FACTOR = 300
 
 
 @dataclass(frozen=True)
-class Samples:
-    """Scaled views with their gaps filled. They stay on the CPU, and batches go to the device."""
+class Recipe:
+    """The settings of `CIMLClassifier` that the training loop takes."""
 
-    views: list[Tensor]  # [N, d_i]
-    present: Tensor  # [V, N]
+    epochs: int
+    batch_size: int
+    learning_rate: float
+    weight_decay: float
+    mixup: float
+    view_dropout: float
 
-    def __len__(self) -> int:
-        return self.present.shape[1]
+    def __post_init__(self) -> None:
+        checks.count("epochs", self.epochs)
+        checks.count("batch_size", self.batch_size, least=2)
+        positive("learning_rate", self.learning_rate)
+        non_negative("weight_decay", self.weight_decay)
+        non_negative("mixup", self.mixup)
+        checks.share("view_dropout", self.view_dropout)
 
-    def take(self, rows: Tensor, device: torch.device) -> tuple[list[Tensor], Tensor]:
-        views = [view.index_select(0, rows).to(device) for view in self.views]
-        return views, self.present.index_select(1, rows).to(device)
+
+class Encoded(NamedTuple):
+    """What a trained network makes of n samples, in float64 on the host."""
+
+    logits: Array  # [n, K]
+    z: Array  # [n, common_dim + V * unique_dim]
+    codes: Array  # [V, n, common_dim + unique_dim]: each view's f_i, and the mean of its Z_u
+    linear: Array  # [V, n, hidden_sizes[0]]: a linear image of each view
+    hidden: Array  # [V, n, H], and 0 for a missing view
+    present: Array  # [V, n]
 
 
 @contextlib.contextmanager
@@ -69,58 +93,73 @@ def reserve(build: Callable[[], CIML], device: torch.device) -> None:
 
 
 def train(
-    model: CIML,
-    samples: Samples,
-    labels: Tensor,
-    *,
-    epochs: int,
-    batch_size: int,
-    learning_rate: float,
-    weight_decay: float,
+    model: CIML, samples: Samples, labels: Array, weights: Array, recipe: Recipe
 ) -> Iterator[dict[str, float]]:
     """Trains with AdamW on a one-cycle schedule, and yields each epoch's mean of every term."""
-    epochs = checks.count("epochs", epochs)
-    rate = positive("learning_rate", learning_rate)
-    decay = non_negative("weight_decay", weight_decay)
     # Batches of even size, so that the last is never a single row.
-    batches = math.ceil(len(samples) / checks.count("batch_size", batch_size, least=2))
-    batches = min(batches, len(samples) // 2)
-    optimiser = torch.optim.AdamW(model.parameters(), rate, weight_decay=decay, fused=True)
-    schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, rate, total_steps=epochs * batches)
+    batches = min(math.ceil(len(samples) / recipe.batch_size), len(samples) // 2)
+    schedules = _schedules(model, recipe, int(recipe.epochs) * batches)
     device = model.train().columns.device
-    for epoch in range(1, epochs + 1):
+    rng = np.random.default_rng(int(torch.randint(2**62, ())))
+    for epoch in range(1, recipe.epochs + 1):
         records = []
-        for rows in torch.randperm(len(samples)).tensor_split(batches):
-            views, present = samples.take(rows, device)
-            truth = labels.index_select(0, rows).to(device)
-            output = model(views, truth, present)
+        for rows in np.array_split(rng.permutation(len(samples)), batches):
+            batch, targets = samples.batch(rows), np.zeros((len(rows), model.n_classes), np.float32)
+            targets[np.arange(len(rows)), labels[rows]] = weights[rows]
+            if recipe.mixup:
+                shares = rng.beta(recipe.mixup, recipe.mixup, len(rows))
+                batch, targets = batch.mixed(targets, np.minimum(shares, 1 - shares))
+            batch = batch.without(rng.random(batch.present.shape) < recipe.view_dropout)
+            views, present = batch.tensors(device, torch.float32)
+            truth = torch.from_numpy(labels[rows]).to(device)
+            output = model(views, truth, present, torch.from_numpy(targets).to(device))
             output.loss.backward()
-            optimiser.step()
-            optimiser.zero_grad()
-            schedule.step()
+            for schedule in schedules:
+                schedule.optimizer.step()
+                schedule.optimizer.zero_grad()
+                schedule.step()
             with torch.no_grad():
                 accuracy = (output.logits.argmax(dim=1) == truth).float().mean()
                 records.append(torch.stack([output.loss, accuracy, *output.terms.values()]))
         means = torch.stack(records).mean(dim=0).tolist()
         # The loss does not show what the epoch's last step did to the weights.
-        weights = model.state_dict().values()
-        if not (math.isfinite(means[0]) and all(w.isfinite().all() for w in weights)):
+        totals = torch.stack([tensor.sum().float() for tensor in model.state_dict().values()])
+        if not (math.isfinite(means[0]) and totals.isfinite().all()):
             raise ValueError(
                 f"The loss or a weight is not finite in epoch {epoch}. Lower learning_rate."
             )
         yield dict(zip(["loss", "accuracy", *output.terms], means, strict=True))
 
 
-@torch.no_grad()
-def infer(model: CIML, samples: Samples, field: str) -> Tensor:
-    """The "logits" or the "z" of every sample, on the CPU."""
+def _schedules(model: CIML, recipe: Recipe, steps: int) -> list[OneCycleLR]:
+    rate, decay = float(recipe.learning_rate), float(recipe.weight_decay)
+    sparse = [layer.weight for layer in model.modules() if isinstance(layer, SparseLinear)]
+    dense = [tensor for tensor in model.parameters() if not any(tensor is s for s in sparse)]
+    adam = torch.optim.AdamW(dense, rate, weight_decay=decay, fused=True)
+    schedules = [OneCycleLR(adam, rate, steps)]
+    if sparse:
+        sgd = torch.optim.SGD(sparse, foreach=False)
+        schedules.append(OneCycleLR(sgd, SPARSE_RATE_FACTOR * rate, steps, cycle_momentum=False))
+    return schedules
+
+
+def encode_in_pieces(model: CIML, samples: Samples) -> Iterator[tuple[Samples, Encoded]]:
     device = model.columns.device
     # In float32 the last digits would depend on a row's place in its batch. MPS has no float64.
     dtype = torch.float32 if device.type == "mps" else torch.float64
     model = copy.deepcopy(model).to(dtype).eval()
-    pieces = []
-    for rows in torch.arange(len(samples)).split(ROWS_PER_PREDICTION):
-        views, present = samples.take(rows, device)
-        output = model([view.to(dtype) for view in views], present=present)
-        pieces.append(getattr(output, field).cpu())
-    return torch.cat(pieces)
+    for start in range(0, len(samples), ROWS_PER_PREDICTION):
+        piece = samples[start : start + ROWS_PER_PREDICTION]
+        views, present = piece.tensors(device, dtype)
+        with torch.no_grad():
+            layers = model.layers(views, present)
+        codes = torch.cat([layers.f, layers.mean[1:, :, : model.unique_dim]], dim=2)
+        hidden = layers.hidden * present[..., None]
+        tensors = layers.logits, layers.z, codes, layers.linear, hidden
+        arrays = [tensor.cpu().double().numpy() for tensor in tensors]
+        yield piece, Encoded._make([*arrays, piece.present])
+
+
+def encode(model: CIML, samples: Samples) -> Encoded:
+    logits, z, *by_view = zip(*(part for _, part in encode_in_pieces(model, samples)), strict=True)
+    return Encoded(np.vstack(logits), np.vstack(z), *(np.hstack(parts) for parts in by_view))

@@ -66,7 +66,7 @@ def predict(
 def evaluate(
     files: options.FilesOrDigits = None,
     splits: Annotated[int, Option(min=1, help="How many stratified 80/20 splits.")] = 10,
-    baselines: Annotated[bool, Option(help="Whether to score simple models too.")] = True,
+    baselines: Annotated[bool, Option(help="Whether to score standard models too.")] = True,
     ablation: Annotated[
         bool, Option("--ablation", help="Also train without parts of the loss.")
     ] = False,
@@ -78,17 +78,19 @@ def evaluate(
         bool, Option("--curves", help="Draw the loss and the accuracy by epoch.")
     ] = False,
     tsne: Annotated[bool, Option("--tsne", help="Draw the test samples' Z.")] = False,
+    view_picture: Annotated[bool, Option(help="Whether to draw what each view gives.")] = True,
     figures: Annotated[Path, Option(help="The folder for the pictures.")] = Path(),
     *,
     training: options.Training,
     reader: options.Reader,
 ) -> None:
-    """Measure accuracy, precision and F1 over repeated splits, beside simple baselines."""
+    """Measure accuracy over repeated splits, beside tuned baselines, and what each view gives."""
     from simkernels.ciml.evaluation import digit_views
     from simkernels.cli.ciml import drawing, inputs, settings
     from simkernels.cli.ciml.study import Study
 
-    wanted = ["curves"] * curves + ["tsne"] * tsne + [name.value for name in sweep or ()]
+    wanted = ["views"] * view_picture + ["curves"] * curves + ["tsne"] * tsne
+    wanted += [name.value for name in sweep or ()]
     paths = {name: figures / f"ciml-{name}.png" for name in wanted}
     classifier = settings.classifier(training)
     data = inputs.read_labelled(files, reader) if files else digit_views()
@@ -97,7 +99,7 @@ def evaluate(
     check_outputs(files or [], list(paths.values()))
     say(("" if files else "scikit-learn's digits: ") + inputs.describe(data))
     study = Study(classifier, data, training.seed)
-    study.compare(splits, baselines, ablation)
+    study.compare(splits, baselines, ablation, watch=curves)
     for name, path in paths.items():
         drawing.save(study, name, sweep_splits, path)
         say(f"Saved {path}")

@@ -25,7 +25,8 @@ def classifier(options: Training) -> CIMLClassifier:
         if name not in known:
             raise ValueError(f"--set {setting}: the settings are {', '.join(known)}.")
         try:
-            model.set_params(**{name: ast.literal_eval(text)})
+            is_word = (name, text) == ("class_weight", "balanced")
+            model.set_params(**{name: text if is_word else ast.literal_eval(text)})
         except (ValueError, SyntaxError) as error:
             raise ValueError(f"--set {setting}: write a number, or a list as [64,32].") from error
     return model
