@@ -253,6 +253,9 @@ FORMATS = {
     "a.arrow": lambda path: save_stream(path, pa.Table.from_pandas(LISTS)),
     "dataset": save_dataset,
     "a.jsonl": lambda path: LISTS.to_json(path, orient="records", lines=True),
+    "text.jsonl": lambda path: LISTS.assign(embedding=Z.astype(str).tolist()).to_json(
+        path, orient="records", lines=True
+    ),
     "a.jsonl.gz": lambda path: LISTS.to_json(path, orient="records", lines=True),
     **{f"a.csv{end}": LISTS.to_csv for end in ("", ".gz", ".bz2", ".xz", ".zip")},
     "wide.csv": WIDE.to_csv,
@@ -330,14 +333,15 @@ def test_faulty_vectors_never_leave_the_other_numbers_as_the_embedding(tmp_path,
         [f"{axis}{point}" for point in range(8) for axis in "xy"],
         [f"{'Emb ' if place == 3 else 'emb_'}{place}" for place in range(16)],
         ["e", *(f"e.{place}" for place in range(1, 16))],
+        [str(step / 4) for step in range(-8, 8)],
         [*(f"ZNF{number}" for number in range(8)), *"ABCDEFGH"],
     ],
-    ids=["taking turns", "retyped", "renamed by pandas", "a family of genes"],
+    ids=["taking turns", "retyped", "renamed by pandas", "positions", "a family of genes"],
 )
 def test_no_feature_is_lost_to_a_run(read, titles):
     z = np.random.default_rng(0).normal(size=(12, 16))
     data = read(pd.DataFrame(z, columns=titles).assign(label=Y).to_csv())
-    np.testing.assert_allclose(np.sort(data.embeddings), np.sort(z), rtol=1e-12)
+    np.testing.assert_allclose(data.embeddings, z, rtol=1e-12)
 
 
 @pytest.mark.parametrize("others", [{"y": Y, "language": WORDS}, {"text": [*"aabcdefghijk"]}])

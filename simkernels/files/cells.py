@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable
-from numbers import Real
 from typing import Any, Literal
 
 import numpy as np
@@ -35,12 +34,16 @@ def entries(cell: Any) -> Any:
 def holds_vector(cell: Any) -> bool:
     """By its first entries. A bad one after them is found when it is read."""
     if isinstance(cell, list | np.ndarray):
-        return len(cell) > 0 and (isinstance(cell[0], Real) or holds_vector(cell[0]))
+        return len(cell) > 0 and (holds_vector(cell[0]) or _is_entry(str(cell[0])))
     # Without brackets, 1,234.5 is one number.
     if not isinstance(cell, str) or not (re.match(r"[\w.]*[\[({]", cell) or cell.count(".") > 1):
         return False
     parts = entries(cell)[:8]
-    return len(parts) > 1 and all(is_number(part) or part in ("nan", "...") for part in parts)
+    return len(parts) > 1 and all(map(_is_entry, parts))
+
+
+def _is_entry(text: str) -> bool:
+    return bool(is_number(text)) or text in ("nan", "...", "True", "False")
 
 
 def kind_of(cell: Any) -> Kind:

@@ -43,7 +43,7 @@ def could_be_id(column: Column) -> bool:
 
 def is_called(column: Column, name: str) -> bool:
     """A numbered run goes by the name of its first column, with or without the number."""
-    return names.key(name).rstrip("_") in (names.key(column.title), names.stem(column.title))
+    return names.key(name) in (names.key(column.title), names.stem(column.title))
 
 
 def table_samples(
@@ -81,10 +81,8 @@ def table_samples(
     if id_:
         file.ids, file.id_title = id_.text, id_.title
     unused = [column for column in table.columns if column not in used]
-    file.unused, hidden = (
-        [c.title for c in unused],
-        [*found, *map(table.find, choices.ignore_columns)],
-    )
+    file.unused = [column.title for column in unused]
+    hidden = {*found, *map(table.find, choices.ignore_columns)}
     texts = (c for c in unused if c not in hidden and (c.kind == "text" or c.is_named(".* id")))
     file.texts = {column.title: column.text for column in texts}
     return file
@@ -147,9 +145,9 @@ def _embeddings(table: Table, rest: list[Column], wanted: Sequence[str]) -> Grou
 def _runs(table: Table, rest: list[Column]) -> Groups:
     """The columns whose names differ only in their numbers, in the order of those."""
     runs: dict[str, list[Column]] = {}
-    for column in sorted(rest, key=lambda c: names.natural(c.title)) if table.has_header else ():
+    for column in sorted(rest, key=lambda c: names.numbers(c.title)) if table.has_header else ():
         # pandas makes e, e.1, e.2 of a name that repeats.
-        is_numbered = any(map(str.isdecimal, column.title)) or table.find(f"{column.title}.1")
+        is_numbered = names.numbers(column.title) or table.find(f"{column.title}.1")
         if is_numbered and column.kind != "vectors":
             runs.setdefault(names.stem(column.title), []).append(column)
     return [run for run in runs.values() if of_kind(run, *_NUMBERS)]

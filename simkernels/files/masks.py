@@ -1,6 +1,5 @@
 """A file's record of which samples have which views."""
 
-import re
 from collections.abc import Collection, Sequence
 from typing import Literal
 
@@ -64,7 +63,7 @@ def _stated_order(
 ) -> list[int] | None:
     """Each view's column by the names' numbers or the user's list. The alphabet says nothing."""
     for group in (sorted(family, key=names.natural), sorted(views, key=names.natural)):
-        numbers = [int(last) for name in group for last in re.findall(r"\d+", name)[-1:]]
+        numbers = [last for name in group for last in names.numbers(name)[-1:]]
         counts = numbers in ([*range(width)], [*range(1, width + 1)]) and len(group) == width
         if counts and len(set(map(names.stem, group))) == 1:
             return [group.index(view) for view in views]

@@ -43,3 +43,8 @@ def natural(name: str) -> tuple[str, str]:
 def stem(name: str) -> str:
     """What the names of a numbered run have in common."""
     return re.sub(r"\d[\d.]*", "", key(name)).strip("_ .-")
+
+
+def numbers(name: str) -> list[float]:
+    """Those in it, such as the 3 of emb_3 or the wavelength 400.25."""
+    return [float(number) for number in re.findall(r"(?:^-)?\d+(?:\.\d+)?", name)]

@@ -84,11 +84,8 @@ def read_csv(
         raise Refusal(f"line {line} is the header again. Delete it.")
     if len(lines) > skipped + len(frame):
         _check_quotes(opened, separator)
-    # Blank lines below the table are no rows.
-    filled, end = (
-        frame.notna().any(axis=1),
-        frame.index.stop - [*map(bool, lines)][::-1].index(True),
-    )
+    end = frame.index.stop - [*map(bool, lines)][::-1].index(True)  # Blank lines there are no rows.
+    filled = frame.notna().any(axis=1)
     kept = [c for c, count in frame.count().items() if count or (header and header[c])] or [0]
     if not filled.all():
         filled |= as_typed(kept[0]).loc[frame.index].str.strip().str.len() > 0  # "None" is a label.

@@ -17,7 +17,7 @@ from simkernels.files.tables import Table
 
 @dataclass(frozen=True)
 class Reading(Choices):
-    #: Of each table or array whose columns have no names. In another width, "3" is another column.
+    #: Of each table, array or vector whose columns have no names. "3" holds only for that width.
     widths: dict[str, int] = field(default_factory=dict)
 
     def following(self, earlier: Self, contents: Collection[Content]) -> Self:
@@ -38,11 +38,8 @@ class Reading(Choices):
         arrays = {name: array for file in files for name, array in file.items()}
         sides = {n: _sides(arrays[n].shape, w) for n, w in earlier.widths.items() if n in arrays}
         bare = [len(c.columns) for c in contents if isinstance(c, Table) and not c.has_header]
-        others = [
-            width
-            for name, width in earlier.widths.items()
-            if not sides.get(name) and not (name not in arrays and exists(name))
-        ]
+        vectors = set(filter(exists, earlier.widths)).difference(arrays)  # columns of a table
+        others = [w for n, w in earlier.widths.items() if not sides.get(n) and n not in vectors]
         named = {name for wanted in self.views for name in variables.members(arrays, wanted)}
         has_id = self.id_column or not earlier.id_column or exists(earlier.id_column)
         if not has_id or sorted(bare) != sorted(others) or named not in (set(), set(sides)):
