@@ -496,3 +496,8 @@ def test_a_table_of_nothing_but_float32_keeps_its_index(tmp_path):
     data = load_views(tmp_path / "a.parquet")
     assert_views(data, A[4:].astype(np.float32))
     assert data.ids.tolist() == [str(row) for row in range(4, 12)]
+
+
+def test_remarks_are_not_the_labels_though_every_other_column_is_spoken_for(join):
+    data = join("x,label\n0.5,a\n1.5,b\n", "z,notes\n2.5,ok\n3.5,ok\n", feature_columns="z")
+    assert data.labels.tolist() == ["a", "b"]

@@ -97,7 +97,8 @@ def _labels(path: Path, free: list[Column], choices: Choices, purpose: Purpose) 
         return named
     found = [column for column in of_kind(free, "text") if column.distinct < column.cells.count()]
     if purpose == "views":
-        return free if len(free) == 1 and (found or names.means(names.Y, path.stem)) else []
+        is_list = len(free) == 1 and not free[0].is_named(names.REMARK)
+        return free if is_list and (found or names.means(names.Y, path.stem)) else []
     others = [column for column in free if len(free) == 1 or not could_be_id(column)]
     if purpose == "labels" and len(others) == 1:
         found = others
