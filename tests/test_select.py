@@ -118,6 +118,48 @@ def test_copies_of_picked_rows_come_in_order(backend):
     ]
 
 
+@pytest.mark.parametrize("count", [200, 300])
+@pytest.mark.parametrize(
+    ("f", "far", "has_query", "given"),
+    [
+        (sk.FacilityLocation(sk.ShiftedEuclidean(3.0), mi="flvmi"), 7, True, [1, 7]),
+        (sk.FacilityLocation(sk.ShiftedEuclidean(3.0)), -1, True, [1]),
+        (sk.FacilityLocation(sk.Dot()), 7, False, [1, 7]),
+        (sk.GraphCut(sk.Dot(), lam=0.0), 0, False, [1]),
+    ],
+    ids=repr,
+)
+def test_one_far_row_does_not_make_the_others_tie(f, far, has_query, given, count):
+    """Row -1 is in the query."""
+    rows = draw(count + 20, 8)
+    rows[far, 0] = 9999
+    rows, query = rows[:count], rows[count:] if has_query else None
+    objective, before = Objective(f, rows, query), list(given)
+    for pick in sk.select(rows, 6, f, query=query, given=given).indices.tolist():
+        best = max(objective([*before, row]) for row in range(count) if row not in before)
+        before.append(pick)
+        assert objective(before) >= best - 1e-3
+
+
+def test_an_overflow_with_given_rows_is_refused():
+    rows = draw(1000, 8)
+    rows[7, 0] = 1e20
+    with pytest.raises(ValueError, match="overflow"):
+        sk.select(rows, 5, sk.FacilityLocation(sk.ShiftedEuclidean(3.0)), given=[1])
+
+
+@pytest.mark.parametrize("count", [200, 400])
+def test_rows_that_cover_only_each_other_tie_in_float64(count):
+    rows, similarity = draw(count, 8, dtype=np.float64), sk.RBF(2.0)
+    s, picks = (
+        similarities(similarity, rows, rows),
+        sk.select(rows, count // 2, sk.FacilityLocation(similarity)).indices,
+    )
+    for step in range(1, len(picks)):
+        added = (s - s[:, picks[:step].numpy()].max(1, keepdims=True)).clip(0).sum(0)
+        assert picks[step] == (added > added.max() - 1e-13).argmax()
+
+
 def test_tight_clusters_far_from_the_origin_keep_their_digits(backend):
     rows = (1000 * draw(3)[np.arange(30) % 3] + draw(30, seed=1)).astype(np.float32)
     for f in (sk.FacilityLocation(RBF), sk.GraphCut(RBF), sk.LogDet(RBF)):

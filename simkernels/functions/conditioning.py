@@ -33,10 +33,13 @@ def room_for_factors(task: Task) -> int:
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
 
 
-def likely_order(covariances: list[Floats], scores: Floats, first: int, most: int) -> Integers:
+def likely_order(
+    covariances: list[Floats], scores: Floats, first: int, most: int, slack: float
+) -> Integers:
     """The rows of a block that greedy would pick from `first` on, while the block holds the best.
 
-    A gain is the logarithm of the first variance, over the second if there are two.
+    A gain is the logarithm of the first variance, over the second if there are two. Within `slack`
+    of the best, the first row wins.
     """
     matrices, signs = np.stack(covariances), np.array([1.0, -1.0][: len(covariances)])
     variances, factors = np.einsum("sii->si", matrices).copy(), np.empty_like(matrices[:, :most])
@@ -50,9 +53,9 @@ def likely_order(covariances: list[Floats], scores: Floats, first: int, most: in
             variances -= np.square(factors[:, step])
             variances[:, pick], scores[pick] = 1, -np.inf
             totals = np.fmax(signs @ np.log(variances) + scores, -np.inf)
-            if not totals[best := int(totals.argmax())] > least:
+            if not (best := totals.max()) > least - slack:
                 break
-            order.append(best)
+            order.append(int((totals >= best - slack).argmax()))
     return np.array(order)
 
 

@@ -16,7 +16,7 @@ from torch import Tensor
 from simkernels.backends import backend_for
 from simkernels.backends.contract import Bands, PairList
 from simkernels.batch import Floats, Integers
-from simkernels.functions.gains import PIECE_ROWS, LazyGains, Task, on_host, take
+from simkernels.functions.gains import PIECE_ROWS, LazyGains, Task, on_host, take, usual_size
 
 # A list has at most this many pairs for each entry of the rows, and 1 GiB of them in float32.
 _PAIRS_PER_ENTRY, _MOST_PAIRS = 3, 2**27
@@ -49,10 +49,6 @@ class Cover(NamedTuple):
     @property
     def is_empty(self) -> bool:
         return bool(self.reached[0] == -math.inf)
-
-    @property
-    def scale(self) -> float:
-        return float(np.abs(self.reached).max())
 
     def add(self, pick: int, similarities: Floats) -> Rise:
         rows = (similarities > self.reached).nonzero()[0]
@@ -140,8 +136,9 @@ class Surveyor:
     @functools.cached_property
     def _probes(self) -> tuple[Integers, NDArray[np.floating]]:
         task, covered = self._task, self._cover.rows
-        rows = np.arange(0, len(covered), max(len(covered) // 256, min(16, len(covered) // 16), 1))
-        columns = task.candidates[:: -(-len(task.candidates) // 4096)].contiguous()
+        random, count = np.random.default_rng(0), len(task.candidates)
+        rows = random.integers(len(covered), size=np.clip(len(covered) // 16, 16, 256))
+        columns = take(task.candidates, random.integers(count, size=min(count, 4096)))
         return rows, task.similarities(take(covered, rows), columns).numpy(force=True)
 
 
@@ -168,7 +165,7 @@ class _GuessedGains(LazyGains):
         task, was_empty = self.task, self.cover.is_empty
         column = on_host(task.similarities(task.rows[pick : pick + 1], self.cover.rows))[0]
         self.rise = self.cover.add(pick, column)
-        self.scale = self.cover.scale
+        self.scale = usual_size(self.cover.reached)
         rise = self._sample.add(pick, column[self._places])
         if was_empty:
             return self._start_afresh()

@@ -14,7 +14,15 @@ from simkernels.backends.panels import Weigh
 from simkernels.batch import Batch, Floats, Scalar, upload
 from simkernels.functions.base import SetFunction
 from simkernels.functions.cover import Cover, Rise, Surveyor
-from simkernels.functions.gains import Columns, Gains, SummedGains, Task, on_host
+from simkernels.functions.gains import (
+    Columns,
+    Gains,
+    SummedGains,
+    Task,
+    on_host,
+    overflow,
+    usual_size,
+)
 from simkernels.ops.matches import Matches, best_matches
 from simkernels.ops.reductions import reduce_blocks, sum_over_panels, summed_minima, table_total
 from simkernels.similarity import Kind, Similarity, check_similarity
@@ -121,6 +129,8 @@ class FacilityLocation(SetFunction):
         reached = np.full(count, -np.inf)
         if task.given is not None:
             reached = np.minimum(task.nearest(covered, task.given)[0], caps)
+            if not np.isfinite(reached).all():
+                raise overflow("A similarity to the given rows or the query is not finite")
         kind = _FewCoverGains if task.has_few_pairs_with(covered) else _CoverGains
         return kind(task, Cover(covered, reached, caps), own)
 
@@ -190,21 +200,24 @@ class _CoverGains(SummedGains):
         if is_empty:
             self.values += task.similarity.shift * len(covered)
         else:
-            self.scale = cover.scale
+            self.scale = usual_size(cover.reached)
 
     def add(self, pick: int) -> None:
         self._step += 1
         if self._foreseen and self._foreseen[0][0].pick == pick:
             rise, gains = self._foreseen.pop(0)
             self._cover.reached[rise.rows], self.values = rise.new, gains.copy()
-            self.scale = self._cover.scale
+            self.scale = usual_size(self._cover.reached)
             return
         if lost := len(self._foreseen):
             self._foreseen, self._list = [], None
         rise = self._cover.add(pick, self._columns[pick])
         if not (len(rise.rows) or lost):
             return
-        self.scale, is_stale = self._cover.scale, len(rise.rows) == len(self._cover.reached)
+        self.scale, is_stale = (
+            usual_size(self._cover.reached),
+            len(rise.rows) == len(self._cover.reached),
+        )
         if (is_stale or lost >= max(3, self._step / 2)) and self._foresee():
             return
         if self._list is not None:
@@ -224,6 +237,8 @@ class _CoverGains(SummedGains):
         steps, surveyor = self.task.picks - 1 - self._step, self._surveyor
         is_wanted = steps and self._guesses < _MOST_GUESSES and surveyor.may_guess
         if not (is_wanted and self.task.agree(surveyor.is_of_use)):
+            return False
+        if not self._cover.is_empty and self.task.agree(surveyor.would_fit(self._cover)):
             return False
         self._guesses += 1
         rises, fits = surveyor.guess(steps, seed=self._step)
@@ -268,4 +283,5 @@ class _FewCoverGains(SummedGains):
 
     def _raise_to(self, reached: Floats) -> None:
         sums = np.einsum("ji->j", np.maximum(self._table, reached, out=self._table))
-        self.values, self.scale = self._own + (sums - np.einsum("i->", reached)), abs(reached).max()
+        self.values = self._own + (sums - np.einsum("i->", reached))
+        self.scale = usual_size(reached)

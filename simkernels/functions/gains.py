@@ -43,6 +43,19 @@ def largest(values: Floats, count: int) -> Integers:
     return np.append((values > last).nonzero()[0], (values == last).nonzero()[0])[:count]
 
 
+def usual_size(values: Floats) -> float:
+    """A low quartile, since huge terms of a few far rows round no gain but their own."""
+    sizes = np.abs(values[:: 1 + len(values) // 64])
+    sizes.sort()
+    return float(sizes[len(sizes) // 4]) if len(sizes) else 0.0
+
+
+def overflow(what: str) -> ValueError:
+    return ValueError(
+        f"{what}, because the similarities overflow. Scale the rows down, or pass them as float64."
+    )
+
+
 def on_host(values: Tensor) -> Floats:
     return values.numpy(force=True).astype(np.float64)
 
@@ -178,7 +191,7 @@ class Gains(ABC):
 class SummedGains(Gains):
     """Gains that are sums of similarities, whose roundings add up like random steps."""
 
-    #: The size of one term.
+    #: The usual size of one term.
     scale = 0.0
 
     def slack(self, best: float) -> float:

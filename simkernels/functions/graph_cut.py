@@ -8,7 +8,7 @@ from simkernels import checks
 from simkernels.backends.contract import PairWeights, Reduction
 from simkernels.batch import Batch, Floats, Scalar, upload
 from simkernels.functions.base import SetFunction
-from simkernels.functions.gains import Columns, Gains, SummedGains, Task
+from simkernels.functions.gains import Columns, Gains, SummedGains, Task, usual_size
 from simkernels.ops.by_class import summed_blocks
 from simkernels.ops.reductions import class_totals, weighted_total
 from simkernels.similarity import Similarity, check_similarity
@@ -79,7 +79,7 @@ class _CutGains(SummedGains):
             self.values = sums(task.query)
             return
         self.values = -task.own_similarities(task.candidates) - shift
-        self.scale = abs(task.own_similarities(task.rows[:1])[0])
+        self.scale = usual_size(task.own_similarities(task.rows[:: 1 + len(task.rows) // 64]))
         if lam:
             self.values += lam * sums(task.rows)
         if task.given is not None:

@@ -232,11 +232,12 @@ class _VolumeGains(Gains):
     def _prepare(self, pick: int) -> None:
         """A row that is prepared in vain costs as much as a pick, so the best few try it out."""
         task, most = self.task, min(lookahead(self.task), self._left)
-        rivals = task.likely(pick, 4 * most)
+        rivals = np.unique(task.likely(pick, 4 * most))
         block, has_all = take(task.rows, rivals), task.candidates.is_set_to(task.rows)
         covariances = [each.covariances(block, rivals if has_all else None) for each in self._sets]
         scores = np.zeros(len(rivals)) if task.scores is None else task.scores[rivals]
-        order = likely_order(covariances, scores, int((rivals == pick).argmax()), most)
+        slack = self.slack(self.values.max(initial=0))
+        order = likely_order(covariances, scores, int(rivals.searchsorted(pick)), most, slack)
         for each in self._sets:
             each.prepare(order)
         self._places = dict(zip(rivals[order].tolist(), range(len(order)), strict=True))

@@ -7,7 +7,7 @@ import numpy as np
 
 from simkernels.batch import Floats, Integers
 from simkernels.functions import SetFunction
-from simkernels.functions.gains import Gains, Task, largest
+from simkernels.functions.gains import Gains, Task, largest, overflow
 from simkernels.selection.peers import Peers
 
 
@@ -25,11 +25,7 @@ def greedy(
         if count >= len(task.rows):
             return np.arange(len(task.rows))
         each = -(-count // peers.size)
-        best = np.sort(largest(totals, 8 * each))
-        # Of rows that tie, as copies do, the first spoils the others.
-        is_copy = np.ones(len(best), bool)
-        is_copy[np.unique(totals[best], return_index=True)[1]] = False
-        best = best[np.lexsort((-totals[best], is_copy))[:each]]
+        best = _likely(gains, totals, each)
         others = peers.gather(np.resize(np.append(places[best], pick), each)).ravel()
         return np.append(pick, others[others != pick][: count - 1])
 
@@ -45,6 +41,18 @@ def greedy(
             gains.add(int(picks[step - 1]))
         picks[step], added[step] = next(upcoming)
     return picks, added
+
+
+def _likely(gains: Gains, totals: Floats, count: int) -> Integers:
+    """So many candidates, or all of them, that may be picked soon."""
+    top = totals.max(initial=-math.inf)
+    if math.isfinite(top) and len(tied := (totals >= top - gains.slack(top)).nonzero()[0]) >= count:
+        return tied[:count]
+    best = np.sort(largest(totals, 8 * count))
+    # Where a few rows tie, as copies do, the first spoils the others.
+    is_copy = np.ones(len(best), bool)
+    is_copy[np.unique(totals[best], return_index=True)[1]] = False
+    return best[np.lexsort((-totals[best], is_copy))[:count]]
 
 
 def _picks(
@@ -75,10 +83,7 @@ def _best(
             return offer
         offers = peers.gather(np.array([best, *offer]))
         if not math.isfinite(overall := float(offers[:, 0].max())):
-            raise ValueError(
-                f"A gain is {overall}, because the similarities overflow. Scale the rows down, or "
-                "pass them as float64."
-            )
+            raise overflow(f"A gain is {overall}")
         least = overall - gains.slack(overall)
         _, place, total = offers[(offers[:, 0] >= least).argmax()]
         # Otherwise that rank offered a row that ties only with its own best.

@@ -108,7 +108,7 @@ def read(
         others,
         taken,
         np.zeros(count) if scores is None else _scores(_source("scores", scores), count),
-        2.0**-48 if is_double else 2.0**-23,
+        2.0**-44 if is_double else 2.0**-23,  # in float64, sums round more than their terms
         None if names is None else names.ravel(),
     )
 

@@ -40,7 +40,10 @@ def shortlist(f: SetFunction, task: Task, offsets: Floats, seed: int, peers: Pee
         centres /= upload(sizes.clip(1), centres)[:, None]
     merit = offsets + sizes[cluster] * _with_own_centre(task, centres, cluster)
     by_cluster = np.lexsort((-merit, cluster))
-    ranks = np.arange(count) - (sizes.cumsum() - sizes).repeat(sizes)
+    by_cluster = by_cluster[
+        np.append(True, merit[by_cluster[1:]] != merit[by_cluster[:-1]])
+    ]  # without copies
+    ranks = np.arange(len(by_cluster)) - cluster[by_cluster].searchsorted(cluster[by_cluster])
     typical = by_cluster[ranks < _ROWS_PER_CLUSTER]
 
     # A typical row may be far from the query, or have a poor score.
