@@ -101,8 +101,8 @@ class Configured:
         """The attributes besides the settings that an evaluation may read."""
         if is_ours(type(self)):
             return []
-        # Only a loop over the keys makes torch.compile notice one that is added later.
-        names = [name for name in self.__dict__]  # noqa: C416
+        # Of the ways to read the keys, only this makes torch.compile notice one added later.
+        names = list(self.__dict__)
         if isinstance(self, nn.Module):
             names += [*self._parameters, *self._buffers, *self._modules]
         return [

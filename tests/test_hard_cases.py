@@ -137,7 +137,7 @@ def test_a_transform_that_cannot_see_the_kernels_is_refused(transform):
     z, loss = randn(6, 3), lambda z: sk.GraphCutLoss()(z, [0, 0, 1, 1, 2, 2])
     with pytest.raises(RuntimeError, match="simkernels does not run under"):
         if transform == "trace":
-            torch.jit.trace(loss, z)
+            torch.jit._trace.trace(loss, z)  # no longer public, but exporters may still use it
         elif transform == "func":
             torch.func.grad(loss)(z)
         else:

@@ -1,5 +1,6 @@
 """The C++ behaves inside a real process: threads, forks, Ctrl-C, exit, and long runs."""
 
+import functools
 import signal
 import subprocess
 import sys
@@ -23,11 +24,12 @@ HANG_SECONDS = 60
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs fork and SIGINT")
 
 
-def step(index: int) -> list[torch.Tensor]:
+def step(index: int, with_gradient: bool = True) -> list[torch.Tensor]:
     """Large enough for several of torch's threads, and of a new size each time."""
     rows = 150 + 17 * index
     z, labels = randn(rows, 40, seed=index).float(), torch.arange(rows) % 7
-    return list(value_and_gradient(LOSSES[index % len(LOSSES)], z, labels))
+    loss = LOSSES[index % len(LOSSES)]
+    return list(value_and_gradient(loss, z, labels)) if with_gradient else [loss(z, labels)]
 
 
 def assert_identical(got, want) -> None:
@@ -45,14 +47,16 @@ def test_python_threads_get_the_bits_of_a_lone_caller(threads, set_threads):
 
 @pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:.*use of fork")
 def test_data_loader_workers_compute_losses_after_a_fork(set_threads):
+    """Once a process has compiled, torch refuses its children any gradient. FORK tests those."""
+    value = functools.partial(step, with_gradient=False)
     set_threads(1)  # as in a worker
-    want = [step(index) for index in range(8)]
+    want = [value(index) for index in range(8)]
     set_threads(2)
     step(8)  # starts the threads, which a fork does not copy
     loader = DataLoader(
         range(8),
         batch_size=None,
-        collate_fn=step,
+        collate_fn=value,
         num_workers=2,
         multiprocessing_context="fork",
         timeout=HANG_SECONDS,

@@ -45,7 +45,7 @@ def differentiable(forward: Forward, *inputs: Tensor) -> Tensor:
         or (forward_ad._current_level >= 0 and any(map(_has_tangent, inputs)))
     ):
         raise RuntimeError(
-            "simkernels does not run under torch.jit.trace, torch.func transforms or forward-mode "
+            "simkernels does not run under TorchScript, torch.func transforms or forward-mode "
             "differentiation. Use backward() or torch.autograd.grad, and torch.compile for speed."
         )
     # Decided here, since ctx.needs_input_grad stays true under no_grad.
