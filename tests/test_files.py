@@ -419,10 +419,9 @@ def test_large_embeddings_are_not_copied(tmp_path, name, share):
     z, path = np.random.default_rng(0).random((8000, 256), np.float32), tmp_path / name
     if path.suffix == ".arrow":
         table = pa.table({"z": pa.FixedSizeListArray.from_arrays(z.ravel(), 256)})
-        if name == "wide.arrow":
-            table = pa.table(pd.DataFrame(z := z.reshape(-1, 64)[:16_000]))
+        table = pa.table(pd.DataFrame(z)) if name == "wide.arrow" else table
         with pa.ipc.new_file(path, table.schema) as writer:
-            writer.write_table(table, max_chunksize=None if name == "whole.arrow" else len(z) // 8)
+            writer.write_table(table, max_chunksize=None if name == "whole.arrow" else 1000)
     else:
         {"z.npy": np.save, "z.npz": np.savez}[name](path, z)
     tracemalloc.start()
