@@ -149,12 +149,17 @@ class Task:
 
     def nearest(self, x: Tensor, y: Tensor, phi: Phi | None = None) -> tuple[Floats, Integers]:
         """Each row of x's largest similarity, or `phi`, to a row of y, and which row that is."""
+        phi = phi or self.similarity.phi
+        # A small table is quicker, but an RBF that underflows would hide the winner in it.
+        if x.shape[0] * y.shape[0] <= FEW_ENTRIES and phi.kind != Kind.RBF:
+            pairs = on_host(self.similarities(y, x, phi))
+            return pairs.max(0), pairs.argmax(0)
         values, winners = np.empty(len(x)), np.empty(len(x), np.int64)
         reduce, columns = backend_for(x).class_reduce, _one_class(y)
         for piece in pieces(len(x)):
             rows = _one_class(x[piece])
             count = rows.rows.shape[0]
-            table = reduce(rows, columns, phi or self.similarity.phi, Reduction.MAX, range(count))
+            table = reduce(rows, columns, phi, Reduction.MAX, range(count))
             assert table.winners is not None
             values[piece] = table.values.numpy(force=True)
             winners[piece] = table.winners.numpy(force=True)

@@ -196,6 +196,10 @@ def _factors_size(task: Task) -> int:
     return sum(factor_bytes(task, members) for members in _member_counts(task))
 
 
+# Their covariances with each other are found for every block.
+_MOST_RIVALS = 256
+
+
 class _VolumeGains(Gains):
     """The logarithm of each candidate's variance given the set, less that given the query too."""
 
@@ -232,7 +236,7 @@ class _VolumeGains(Gains):
     def _prepare(self, pick: int) -> None:
         """A row that is prepared in vain costs as much as a pick, so the best few try it out."""
         task, most = self.task, min(lookahead(self.task), self._left)
-        rivals = np.unique(task.likely(pick, 4 * most))
+        rivals = np.unique(task.likely(pick, min(4 * lookahead(task), _MOST_RIVALS)))
         block, has_all = take(task.rows, rivals), task.candidates.is_set_to(task.rows)
         covariances = [each.covariances(block, rivals if has_all else None) for each in self._sets]
         scores = np.zeros(len(rivals)) if task.scores is None else task.scores[rivals]

@@ -28,6 +28,8 @@ from simkernels.similarity import Cosine, Kind
 from simkernels.verify.first_call import checked
 from simkernels.verify.samples import leading_rows
 
+_DEFAULT = FacilityLocation(Cosine())
+
 
 class Selection(NamedTuple):
     indices: Tensor  # [k] int64, distinct, in the order picked
@@ -65,7 +67,7 @@ def select(
     """
     peers = Peers(group)
     with peers.sharing_errors():
-        f = FacilityLocation(Cosine()) if f is None else check_set_function("f", f)
+        f = _DEFAULT if f is None else check_set_function("f", f)
         f.check_selection()
         exact, seed = checks.flag("exact", exact), checks.whole_number("seed", seed)
         bar = Progress(checks.flag("progress", progress) and not peers.place)
