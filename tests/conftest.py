@@ -26,6 +26,8 @@ pytest.register_assert_rewrite("accuracy")
 MODE = os.environ.get("SIMKERNELS_TEST", "")
 if MODE not in ("", "everything", "cuda"):
     raise pytest.UsageError(f"SIMKERNELS_TEST must be everything or cuda, but got {MODE!r}.")
+# Or each worker compiles and runs a probe for each instruction set, before any of its graphs.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
 HAS_TRITON = importlib.util.find_spec("triton") is not None
 
 # How many of each test's cases the interpreter runs, unless the test's name says otherwise.
@@ -37,7 +39,13 @@ FILES_IN_FULL = (
     "test_tf32.py",
     "test_first_call.py",
 )
-MANY_CALLS = ("finite_differences", "tile_edge")
+MANY_CALLS = (
+    "finite_differences",
+    "tile_edge",
+    "float64_would_round_away",
+    "information_of_float64",
+    "that_share_nothing",
+)
 ASKS_FOR_A_BACKEND = r"(def \w+|usefixtures)\([^)]*\b(\w*backend|target|default_choice)\b"
 
 
