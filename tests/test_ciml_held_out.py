@@ -57,6 +57,7 @@ def test_a_view_of_noise_is_left_out_and_changes_no_prediction():
     model = tiny(epochs=4).fit([*views, first], labels)
     assert model.left_out_ == [3]
     np.testing.assert_array_equal(*(model.predict_proba([*views, x]) for x in (first, second)))
+    np.testing.assert_allclose(model.predict_proba([None, None, None, second]), 1 / 3)
 
 
 def test_a_view_that_tells_of_the_label_only_with_another_is_kept():

@@ -19,7 +19,8 @@ from simkernels.files.arrays import blanked
 def test_views_too_wide_to_be_made_dense_are_learnt_saved_and_scored(tmp_path):
     old, new = ([words(width=2**26, seed=seed + view) for view in (0, 1)] for seed in (0, 2))
     tiny().fit(old, LABELS).save(tmp_path / "model.ciml")
-    assert CIMLClassifier.load(tmp_path / "model.ciml").score(new, LABELS) > 0.95
+    model = CIMLClassifier.load(tmp_path / "model.ciml")
+    assert model.score(new, LABELS) > 0.95 and model.score([None, new[1]], LABELS) > 0.9
 
 
 def test_the_network_learns_from_sparse_views_by_itself():

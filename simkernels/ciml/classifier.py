@@ -51,19 +51,20 @@ class CIMLClassifier(ClassifierMixin, TransformerMixin, BaseEstimator):  # type:
         mixup: rows are mixed in pairs, by shares from Beta(mixup, mixup). 0 mixes none.
         view_dropout: the chance that a view of a training row counts as missing in one step.
         holdout: the share of the rows that a first training holds out, to calibrate the model,
-            judge the views and separate the parts. 0 gives the network alone, as in the paper.
+            judge the views and separate the parts. 0 gives the network alone.
         class_weight: None, "balanced", or a dict from label to weight.
         device: where to train and predict, such as "cpu" or "cuda".
         verbose: whether to show a progress bar, on stderr.
         random_state: an integer makes `fit` repeatable. No global random state is changed.
 
-    The other arguments are those of `CIML`.
+    The other arguments are those of `CIML`, but `mine_weight` is 0 here: the held-out rows separate
+    the parts. Predictions blend the network, its nearest training rows and a linear model.
 
     Attributes:
         classes_: the labels, in the order of `predict_proba`'s columns.
         parts_: each part's name, and its slice of the columns of `transform`.
         history_: for each epoch, the mean over its batches of the loss, accuracy and each term.
-        left_out_: the indices of the views that told nothing of the label, and are not used.
+        left_out_: the indices of the views that showed no sign of the label, and are not used.
         module_: the trained `CIML`, which takes scaled views.
     """
 

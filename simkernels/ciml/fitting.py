@@ -34,8 +34,9 @@ MOST_EXEMPLARS = 10_000
 LEAST_SKILL, LEAST_HELP = 2.5, 2.0
 # Of the epochs: how long the rehearsal goes on once views are left out, to get used to that.
 ADAPTING_SHARE = 0.25
-# With more rows every vote is right more often, but only the linear one gets surer by itself.
-SURENESS_POWERS = np.array([1 / 3, 1 / 3, 0])
+# With more rows, the network and the exemplars are right more often without getting surer. The
+# linear vote on sparse views gets surer than it should. Both go as this power of the rows.
+SURENESS_POWER = 1 / 3
 
 
 @dataclass(frozen=True)
@@ -160,7 +161,8 @@ def _rehearse(
     widths = module.common_dim, module.unique_dim
     ranks = choose_ranks(trial.exemplars, trial.held_out, widths)
     growth = 1 + len(held.labels) / len(data.labels)
-    return _Findings(np.array(useless), trial.blend * growth**SURENESS_POWERS, ranks)
+    powers = SURENESS_POWER * np.array([1, 1, -trial.sparse_share])
+    return _Findings(np.array(useless), trial.blend * growth**powers, ranks)
 
 
 class _Trial:
@@ -173,7 +175,7 @@ class _Trial:
         held: tuple[Samples, Labelled],
         sparse_share: float,
     ) -> None:
-        self.module, (self.samples, self.held) = module, held
+        self.module, (self.samples, self.held), self.sparse_share = module, held, sparse_share
         self.votes, self.exemplars = _fit_votes(module, *known)
         encoded = training.encode(module, self.samples)
         self.held_out = encoded, self.held.labels

@@ -15,7 +15,7 @@ from sklearn.utils import check_array
 
 from simkernels.ciml import checks
 from simkernels.ciml.loading import Views
-from simkernels.files.arrays import Matrix
+from simkernels.files.arrays import Matrix, blanked
 from simkernels.files.names import key
 from simkernels.files.source import listed, naming
 
@@ -118,7 +118,7 @@ def separate(data: Any, sizes: Sequence[int] | None) -> tuple[list[Matrix], list
         if sizes is not None and len(sizes) == len(data):
             rows = max((np.shape(view)[0] for view in data if np.ndim(view)), default=0)
             pairs = zip(data, sizes, strict=True)
-            data = [np.full((rows, size), np.nan) if view is None else view for view, size in pairs]
+            data = [_absent(rows, size) if view is None else view for view, size in pairs]
     for index, view in enumerate(data.views if isinstance(data, Views) else data):
         if isinstance(data, Views):
             name, columns = data.view_names[index], data.feature_names[index]
@@ -136,6 +136,10 @@ def separate(data: Any, sizes: Sequence[int] | None) -> tuple[list[Matrix], list
         shapes = listed(str(list(view.shape)) for view in views)
         raise ValueError(f"Each view must have one row for each sample, but they are {shapes}.")
     return views, layouts
+
+
+def _absent(rows: int, size: int) -> Matrix:
+    return blanked(scipy.sparse.csr_array((rows, size)), np.ones(rows, bool))
 
 
 def _check_row_order(frames: list[pd.DataFrame]) -> None:

@@ -72,14 +72,14 @@ class SparseLinear(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         x = x.coalesce()
-        places, values = x.indices(), x.values()
+        places, values = x.indices(), x.values().to(self.weight.dtype)
         if self.training and self.rate:
             kept = (torch.rand_like(values) >= self.rate).nonzero().squeeze(1)
             places, values = places.index_select(1, kept), values[kept] / (1 - self.rate)
         starts = torch.searchsorted(places[0], torch.arange(len(x), device=x.device))
         return F.embedding_bag(
             places[1], self.weight, starts, mode="sum", per_sample_weights=values, sparse=True
-        )
+        ).to(x.dtype)
 
 
 class ViewNetworks(nn.Module):

@@ -23,7 +23,7 @@ class Intake:
 
     scalings: Sequence[Scaling | SparseScaling]
     never_zero: Array  # [V]: the views in which a row of zeros can only mean that it is missing
-    left_out: Array  # [V]: the views that told nothing of the label
+    left_out: Array  # [V]: the views that showed no sign of the label
 
     @classmethod
     def fit(cls, views: Sequence[Matrix], are_sparse: Sequence[bool]) -> Intake:
@@ -60,7 +60,12 @@ class Predictor:
         def of_piece(piece: Samples, encoded: Encoded) -> Array:
             if self.refinement is None:
                 return encoded.logits
-            return np.tensordot(self.refinement.blend, self.refinement.votes(piece, encoded), 1)
+            votes = self.refinement.votes
+            logits = np.tensordot(self.refinement.blend, votes(piece, encoded), 1)
+            # With only views that were left out, a row can go by nothing but the classes' sizes.
+            blind = ~piece.present[~self.intake.left_out].any(axis=0)
+            logits[blind] = np.log(votes.exemplars.counts.clip(min=1))
+            return logits
 
         return np.asarray(np.concatenate(list(self._each(samples, of_piece))) + self.offsets)
 

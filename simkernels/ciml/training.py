@@ -5,10 +5,12 @@ import copy
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 from torch.optim.lr_scheduler import OneCycleLR
 
 from simkernels.checks import non_negative, positive
@@ -18,7 +20,7 @@ from simkernels.ciml.model import CIML
 from simkernels.ciml.samples import Samples
 from simkernels.files.arrays import Array
 
-ROWS_PER_PREDICTION = 4096
+ROWS_PER_PREDICTION = 1024
 # A sparse view's first layer takes plain SGD steps, this many times the learning rate. They touch
 # only the batch's columns, and unlike Adam's they leave a rare column's weights small.
 SPARSE_RATE_FACTOR = 300
@@ -133,21 +135,37 @@ def train(
 
 def _schedules(model: CIML, recipe: Recipe, steps: int) -> list[OneCycleLR]:
     rate, decay = float(recipe.learning_rate), float(recipe.weight_decay)
-    sparse = [layer.weight for layer in model.modules() if isinstance(layer, SparseLinear)]
-    dense = [tensor for tensor in model.parameters() if not any(tensor is s for s in sparse)]
+    sparse = _sparse_weights(model)
+    dense = [tensor for tensor in model.parameters() if id(tensor) not in sparse]
     adam = torch.optim.AdamW(dense, rate, weight_decay=decay, fused=True)
     schedules = [OneCycleLR(adam, rate, steps)]
     if sparse:
-        sgd = torch.optim.SGD(sparse, foreach=False)
+        sgd = torch.optim.SGD(sparse.values(), foreach=False)
         schedules.append(OneCycleLR(sgd, SPARSE_RATE_FACTOR * rate, steps, cycle_momentum=False))
     return schedules
+
+
+def _sparse_weights(model: CIML) -> dict[int, Tensor]:
+    """By their ids."""
+    layers = (layer for layer in model.modules() if isinstance(layer, SparseLinear))
+    return {id(layer.weight): layer.weight for layer in layers}
+
+
+def _converted(model: CIML, dtype: torch.dtype) -> CIML:
+    """A copy in `dtype`. It shares the sparse layers' large weights, which sum row by row."""
+    shared = _sparse_weights(model)
+    twin = copy.deepcopy(model, dict(shared))
+    for tensor in chain(twin.parameters(), twin.buffers()):
+        if tensor.is_floating_point() and id(tensor) not in shared:
+            tensor.data = tensor.data.to(dtype)
+    return twin
 
 
 def encode_in_pieces(model: CIML, samples: Samples) -> Iterator[tuple[Samples, Encoded]]:
     device = model.columns.device
     # In float32 the last digits would depend on a row's place in its batch. MPS has no float64.
     dtype = torch.float32 if device.type == "mps" else torch.float64
-    model = copy.deepcopy(model).to(dtype).eval()
+    model = _converted(model, dtype).eval()
     for start in range(0, len(samples), ROWS_PER_PREDICTION):
         piece = samples[start : start + ROWS_PER_PREDICTION]
         views, present = piece.tensors(device, dtype)
