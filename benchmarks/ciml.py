@@ -14,9 +14,12 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from sklearn.linear_model import LogisticRegression
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
 
 import simkernels as sk
-from simkernels.ciml import CIMLClassifier, evaluation, load_views
+from simkernels.ciml import CIMLClassifier, evaluation, load_views, training
 from simkernels.ciml.baselines import BOOSTING, LINEAR, SVM, TREES, baselines
 from simkernels.files.arrays import Matrix, blanked
 
@@ -25,6 +28,7 @@ OTHERS = ["UCI_Digits", "100Leaves", "BBCSport", "Data_3Sources"]
 FURTHER = ["Movies", "Reuters-1200", "NGs", "CCV"]
 SPLITS, FEWER_SPLITS = 10, {"CCV": 5}
 MISSING_SHARE, NOISE_WIDTH = 0.3, 100
+VOTES = ("network", "exemplars", "linear")
 
 MODELS = {
     "CIML": CIMLClassifier(),
@@ -33,8 +37,10 @@ MODELS = {
     "mine_weight=1": CIMLClassifier(mine_weight=1.0),
     "the paper's model": CIMLClassifier(mine_weight=1.0, holdout=0.0, mixup=0.0, view_dropout=0.0),
     "gk_weight=0": CIMLClassifier(gk_weight=0.0),
-    "GraphCutLoss": CIMLClassifier(sim_loss=sk.GraphCutLoss(), sim_weight=0.1),
-    "LogDetLoss": CIMLClassifier(sim_loss=sk.LogDetLoss(), sim_weight=0.1),
+    "mixup=0": CIMLClassifier(mixup=0.0),
+    "FacilityLocationLoss": CIMLClassifier(sim_loss=sk.FacilityLocationLoss(), sim_weight=0.3),
+    "GraphCutLoss": CIMLClassifier(sim_loss=sk.GraphCutLoss(), sim_weight=0.3),
+    "LogDetLoss": CIMLClassifier(sim_loss=sk.LogDetLoss(), sim_weight=0.3),
 }
 BASELINES = [LINEAR, SVM, TREES, BOOSTING]
 
@@ -61,11 +67,26 @@ Change = Callable[[list[Matrix], int], list[Matrix]]
 #: The data sets, the models, and what is done to the views.
 TABLES: dict[str, tuple[list[str], list[str], Change]] = {
     "lead": (FURTHER, ["CIML", *BASELINES], unchanged),
-    "accuracy": (PAPER + OTHERS, ["CIML", LINEAR, SVM], unchanged),
+    "accuracy": (PAPER + OTHERS, ["CIML", SVM], unchanged),
     "missing": (["LandUse_21", "MSRC_v1"], ["CIML", SVM], remove_views),
     "noise": (["LandUse_21", "MSRC_v1", "Movies"], ["CIML"], add_noise),
     "ablation": (PAPER[:1], [n for n, m in MODELS.items() if type(m) is CIMLClassifier], unchanged),
 }
+
+
+def pieces(fitted: CIMLClassifier, split: evaluation.Split) -> dict[str, float]:
+    """The accuracy of a linear probe on Z, and of each vote by itself."""
+    (known, known_labels), (views, labels) = split.train, split.test
+    probe = make_pipeline(StandardScaler(), LogisticRegression(solver="newton-cg"))
+    probe.fit(fitted.transform(known), known_labels)
+    shares = {"probe": probe.score(fitted.transform(views), labels)}
+    predictor = fitted.predictor_
+    if predictor.refinement is not None:
+        samples = predictor.intake(views)
+        votes = predictor.refinement.votes(samples, training.encode(predictor.module, samples))
+        hits = fitted.classes_[votes.argmax(axis=2)] == labels
+        shares |= dict(zip(VOTES, hits.mean(axis=1), strict=True))
+    return {name: 100 * float(share) for name, share in shares.items()}
 
 
 def trials(
@@ -81,6 +102,8 @@ def trials(
             start = time.process_time()
             fitted = evaluation.fit(MODELS[model], split)
             done[key] = {"seconds": time.process_time() - start, **evaluation.score(fitted, split)}
+            if isinstance(fitted, CIMLClassifier):
+                done[key] |= pieces(fitted, split)
             with results.open("a") as file:
                 print(json.dumps([key, done[key]]), file=file)
         yield done[key]
@@ -98,7 +121,7 @@ def main() -> None:
     torch.set_num_threads(1)
     arguments.results.parent.mkdir(parents=True, exist_ok=True)
     names, models, change = TABLES[arguments.table]
-    columns = ["accuracy", "precision", "F1", "confidence", "CKA", "seconds"]
+    columns = ["accuracy", "precision", "F1", "confidence", "CKA", "probe", *VOTES, "seconds"]
     print("| Data | Model |", " | ".join(columns), "|\n" + "| --- " * (2 + len(columns)) + "|")
     for name, model in product(arguments.data or names, arguments.models or models):
         splits = arguments.splits or FEWER_SPLITS.get(name, SPLITS)

@@ -206,15 +206,16 @@ FURTHER_TABLES = (
     (
         "ciml",
         "CIML",
-        "Four epochs on 1,680 random rows, on one thread. The plain loop is the same model in "
-        "stock modules, one for each view and pair, checked to give the same loss.",
+        "Four epochs of the network alone, with its critics, on 1,680 random rows and one thread. "
+        "The plain loop is the same model in stock modules, one for each view and pair, checked "
+        "to give the same loss.",
         ciml_row,
     ),
     (
         "growth",
         "CIML and the report on more rows",
-        "One epoch on one thread, on three views of 119 columns in all. The report is of 100 "
-        "skewed classes at d = 128.",
+        "One epoch of the network alone on one thread, on three views of 119 columns in all. The "
+        "report is of 100 skewed classes at d = 128.",
         growth_row,
     ),
 )
