@@ -37,6 +37,18 @@ def test_a_model_of_each_format_version_opens_and_predicts_the_same(version, whe
     np.testing.assert_allclose(model.predict_proba(centres).diagonal(), when_saved, rtol=1e-5)
 
 
+@pytest.mark.filterwarnings("ignore:Trying to unpickle")
+def test_a_pickle_of_the_release_opens_as_its_file_does(tmp_path):
+    """The release loaded version_2.ciml and pickled it."""
+    model = pickle.loads((SAVED / "classifier_0.1.0.pickle").read_bytes())
+    want = CIMLClassifier.load(SAVED / "version_2.ciml")
+    assert model.get_params() == want.get_params()
+    views = [6 * np.eye(size)[(np.arange(3) + v) % 3] for v, size in enumerate((3, 3, 4))]
+    for opened in (model, round_trip(model, tmp_path)):
+        assert opened.reading_ == want.reading_
+        np.testing.assert_array_equal(opened.predict_proba(views), want.predict_proba(views))
+
+
 def test_an_old_model_still_takes_zeros_as_values_and_keeps_its_z(tmp_path):
     model = round_trip(CIMLClassifier.load(SAVED / "version_2.ciml"), tmp_path)
     views = [6 * np.eye(size)[(np.arange(3) + v) % 3] for v, size in enumerate((3, 3, 4))]

@@ -122,6 +122,19 @@ class CIMLClassifier(ClassifierMixin, TransformerMixin, BaseEstimator):  # type:
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "module_")
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "holdout" in state:
+            super().__setstate__(state)
+            return
+        # A pickle of release 0.1.0 holds what a file of format version 2 does.
+        is_fitted, scalings = "module_" in state, state.pop("scalings_", ())
+        arrays = tensors.network_arrays(state["module_"], scalings) if is_fitted else {}
+        settings = state | state.get("module_settings_", {})
+        storage.add_version_3(settings, arrays, len(scalings), len(state.get("classes_", ())))
+        super().__setstate__(vars(CIMLClassifier()) | settings)
+        if is_fitted:
+            self._adopt(tensors.from_arrays(arrays, self._sizes(), self._build), self.history_)
+
     def fit(
         self, X: Any, y: Any, validation: tuple[Any, Any] | None = None, sample_weight: Any = None
     ) -> Self:
@@ -132,6 +145,10 @@ class CIMLClassifier(ClassifierMixin, TransformerMixin, BaseEstimator):  # type:
         for name in ("module_", "feature_names_in_"):  # A failed fit leaves no half-new model.
             self.__dict__.pop(name, None)
         device, holdout = checks.device(self.device), checks.share("holdout", self.holdout)
+        if validation is not None and not (
+            isinstance(validation, Sequence) and len(validation) == 2
+        ):
+            raise TypeError("validation must be a pair (X, y). Pass weights as sample_weight=...")
         data = self._labelled(X, y, sample_weight)
         watched = None if validation is None else self._watched(*validation)
         recipe = training.Recipe(**{f.name: getattr(self, f.name) for f in fields(training.Recipe)})

@@ -9,11 +9,13 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import torch
 from rich.console import Console
 from rich.progress import track
+from scipy.sparse import csr_array, issparse
 
 from simkernels.ciml import missing, training
 from simkernels.ciml.linear import Linear
@@ -32,6 +34,8 @@ FEWEST_HELD_OUT, MOST_HELD_OUT = 8, 10_000
 MOST_EXEMPLARS = 10_000
 # In standard errors: a view stays if it tells of the label alone, or if the others need it.
 LEAST_SKILL, LEAST_HELP = 2.5, 2.0
+# It also stays if it beats so many shuffles of the labels, on up to so many rows.
+SHUFFLES, MOST_SHUFFLED_ROWS = 100, 1000
 # Of the epochs: how long the rehearsal goes on once views are left out, to get used to that.
 ADAPTING_SHARE = 0.25
 # With more rows, the network and the exemplars are right more often without getting surer. The
@@ -82,9 +86,15 @@ def fit(
     data = replace(data, weights=weights)
     are_sparse = [is_mostly_zeros(view) for view in data.views]
     intake = Intake.fit(data.views, are_sparse)
-    held, findings = _hold_out(data, holdout), None
-    if held.sum() >= FEWEST_HELD_OUT:
-        findings = _rehearse(data[~held], data[held], are_sparse, trainer)
+    firsts, findings = _first_copies(data), None
+    is_held, is_first = _hold_out(data, holdout, firsts), firsts == np.arange(len(firsts))
+    if (is_held & is_first).sum() >= FEWEST_HELD_OUT:
+        # Copies add weight, and no evidence.
+        merged = replace(data, weights=np.bincount(firsts, data.weights, len(firsts)))
+        is_telling = partial(_tells_classes_apart, intake, data, np.flatnonzero(is_first))
+        findings = _rehearse(
+            data[~is_held], merged[is_held & is_first], are_sparse, trainer, is_telling
+        )
         intake = replace(intake, left_out=findings.left_out)
 
     samples, module, history = intake(data.views), trainer.new_network(intake), []
@@ -104,19 +114,35 @@ def fit(
     return Predictor(intake, module.eval(), offsets, refinement), history
 
 
-def _hold_out(data: Labelled, share: float) -> Array:
-    """[n] bool: that share of each class. Every class and every view keeps a row to train on."""
+def _first_copies(data: Labelled) -> Array:
+    """[n]: the first row with the same values and label as each, as oversampling makes them."""
+    random, keys = np.random.default_rng(0), [data.labels]
+    for view in data.views:
+        direction = random.standard_normal(view.shape[1])
+        # Unlike BLAS, einsum rounds every row alike.
+        key = view @ direction if issparse(view) else np.einsum("ij,j", view, direction)
+        keys.append(np.nan_to_num(key, nan=np.inf))
+    _, firsts, groups = np.unique(np.transpose(keys), True, True, axis=0)
+    return np.asarray(firsts[groups])
+
+
+def _hold_out(data: Labelled, share: float, firsts: Array) -> Array:
+    """[n] bool: that share of each class, where copies go together.
+
+    Every class and every view keeps a row to train on.
+    """
     rows = len(data.labels)
     order = torch.randperm(rows).numpy()
     order = order[data.labels[order].argsort(kind="stable")]
     passed = np.floor(np.arange(rows + 1) * min(share, MOST_HELD_OUT / rows))
     held = np.zeros(rows, bool)
     held[order] = np.diff(passed) > 0
+    held = held[firsts]
     bare = np.bincount(data.labels, ~held)[data.labels] == 0
     held[np.flatnonzero(bare)[np.unique(data.labels[bare], return_index=True)[1]]] = False
     for has in missing.presence(data.views):
         held[has.argmax()] &= (has & ~held).any()
-    return held
+    return np.asarray(np.bincount(firsts, ~held)[firsts] == 0)
 
 
 def _fit_votes(
@@ -142,7 +168,11 @@ class _Findings:
 
 
 def _rehearse(
-    data: Labelled, held: Labelled, are_sparse: list[bool], trainer: Trainer
+    data: Labelled,
+    held: Labelled,
+    are_sparse: list[bool],
+    trainer: Trainer,
+    is_telling: Callable[[int], bool],
 ) -> _Findings:
     intake = Intake.fit(data.views, are_sparse)
     module = trainer.new_network(intake)
@@ -155,7 +185,10 @@ def _rehearse(
 
     trial = run(intake, "Rehearsing", 1.0)
     skilled = _skills(trial.exemplars, trial.held_out) >= LEAST_SKILL
-    useless = [skilled.any() and not (own or trial.needs(v)) for v, own in enumerate(skilled)]
+    useless = [
+        skilled.any() and not (own or trial.needs(view) or is_telling(view))
+        for view, own in enumerate(skilled)
+    ]
     if any(useless):
         trial = run(replace(intake, left_out=np.array(useless)), "Adapting", ADAPTING_SHARE)
     widths = module.common_dim, module.unique_dim
@@ -194,6 +227,24 @@ class _Trial:
     def _losses(self, samples: Samples) -> Array:
         votes = self.votes(samples, training.encode(self.module, samples))
         return log_losses(np.tensordot(self.blend, votes, 1), self.held.labels)
+
+
+def _tells_classes_apart(intake: Intake, data: Labelled, rows: Array, view: int) -> bool:
+    """Whether the view's class means lie further apart than under every shuffle of the labels.
+
+    It takes all rows, where the held-out ones of a small set are too few to show a modest skill.
+    """
+    random = np.random.default_rng(0)
+    rows = random.permutation(rows[missing.presence(data.views)[view, rows]])[:MOST_SHUFFLED_ROWS]
+    values, labels = intake.scalings[view](data.views[view][rows]), data.labels[rows]
+    shares, starts = np.bincount(labels) ** 0.5, np.arange(len(rows) + 1)
+
+    def scatter(classes: Array) -> float:
+        sums = csr_array((1 / shares[classes], classes, starts)).T @ values
+        return float((sums * sums).sum())
+
+    found = scatter(labels)
+    return all(found > scatter(random.permutation(labels)) for _ in range(SHUFFLES))
 
 
 def _skills(known: tuple[Encoded, Array], held_out: tuple[Encoded, Array]) -> Array:

@@ -90,7 +90,8 @@ class Separation:
         squares = (squares - sums * means).clip(min=0)
         scales = np.sqrt(squares * squares.swapaxes(0, 1))
         correlations = products[pairs].sum(axis=0) / _or_one(scales[pairs].sum(axis=0))
-        chance = LEAST_STANDARD_ERRORS / np.sqrt(_or_one((has.sum(axis=0) > 1).sum()))
+        # By Fisher's transform, which keeps it below 1 on few rows.
+        chance = np.tanh(LEAST_STANDARD_ERRORS / np.sqrt(_or_one((has.sum(axis=0) > 1).sum() - 3)))
         return int((correlations > max(LEAST_CORRELATION, chance)).sum())
 
 

@@ -62,17 +62,20 @@ def opened(path: Path) -> Iterator[tuple[dict[str, Any], dict[str, Array]]]:
         if version < 2:  # It has no record of how the training files were read.
             facts["reading"] = {}
         if version < 3:
-            _add_version_3(facts, arrays)
+            classes = len(facts["classes"]["values"])
+            add_version_3(facts["settings"], arrays, len(facts["views"]), classes)
         yield facts, arrays
 
 
-def _add_version_3(facts: dict[str, Any], arrays: dict[str, Array]) -> None:
+def add_version_3(
+    settings: dict[str, Any], arrays: dict[str, Array], views: int, classes: int
+) -> None:
     """The model is its network alone, and takes every view as it comes."""
-    facts["settings"] |= {"holdout": 0.0, "mixup": 0.0, "view_dropout": 0.0}
+    settings |= {"holdout": 0.0, "mixup": 0.0, "view_dropout": 0.0}
     for name in ("never_zero", "left_out"):
-        arrays[name] = np.zeros(len(facts["views"]), bool)
-    arrays["offsets"] = np.zeros(len(facts["classes"]["values"]))
-    if not facts["settings"]["mine_weight"]:
+        arrays[name] = np.zeros(views, bool)
+    arrays["offsets"] = np.zeros(classes)
+    if not settings["mine_weight"]:
         for name in under("module.critics.", arrays):
             del arrays[f"module.critics.{name}"]
 

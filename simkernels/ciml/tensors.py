@@ -19,14 +19,15 @@ from simkernels.files.arrays import Array
 
 def as_arrays(predictor: Predictor) -> dict[str, Array]:
     intake = predictor.intake
-    tree = {
-        "module": {k: v.cpu().numpy() for k, v in predictor.module.state_dict().items()},
-        "scaling": dict(enumerate(intake.scalings)),
-        "never_zero": intake.never_zero,
-        "left_out": intake.left_out,
-        "offsets": predictor.offsets,
-    }
-    return dict(_leaves(tree | (vars(predictor.refinement) if predictor.refinement else {})))
+    tree = {"never_zero": intake.never_zero, "left_out": intake.left_out}
+    tree["offsets"] = predictor.offsets
+    tree |= vars(predictor.refinement) if predictor.refinement else {}
+    return network_arrays(predictor.module, intake.scalings) | dict(_leaves(tree))
+
+
+def network_arrays(module: CIML, scalings: Sequence[Scaling | SparseScaling]) -> dict[str, Array]:
+    weights = {name: value.cpu().numpy() for name, value in module.state_dict().items()}
+    return dict(_leaves({"module": weights, "scaling": dict(enumerate(scalings))}))
 
 
 def _leaves(tree: Any, prefix: str = "") -> Iterator[tuple[str, Array]]:
