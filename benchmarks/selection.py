@@ -7,7 +7,6 @@ of its own, so that its peak memory can be read.
 from __future__ import annotations
 
 import argparse
-import importlib.util
 import json
 import statistics
 import subprocess
@@ -84,11 +83,10 @@ def _run(f: sk.SetFunction, path: Path, count: int, arguments: dict[str, Any]) -
 
 
 class Bench:
-    def __init__(self, path: Path, patience: float, submodlib_python: str | None) -> None:
+    def __init__(self, path: Path, patience: float, peer_python: str | None) -> None:
         self.path, self.patience = path, patience
         self.pythons = dict.fromkeys(["lazy_cover", "fast_volume"], sys.executable)
-        self.pythons |= {"apricot": sys.executable} if importlib.util.find_spec("apricot") else {}
-        self.pythons |= {"submodlib": submodlib_python} if submodlib_python else {}
+        self.pythons |= dict.fromkeys(LIBRARIES if peer_python else (), peer_python or "")
 
     def own(self, f: sk.SetFunction, count: int, **arguments: Any) -> Run:
         with get_context("forkserver").Pool(1) as pool:
@@ -122,6 +120,7 @@ class Bench:
                 cell = f"**{run.seconds / own.seconds:.1f}×**, {run.extra_bytes / 1e9:.1f} GB"
                 cell += f", {shared:.0%}"
             row[method if method in LIBRARIES else "NumPy"] = cell
+        print(row, file=sys.stderr)
         return row
 
     def large(self, count: int, exact: bool) -> dict[str, str]:
@@ -167,11 +166,11 @@ def main() -> None:
     parser.add_argument("--fashion-dir", type=Path, default="/usr/share/datasets/fashion-mnist")
     parser.add_argument("--only", default="", help="text that a case's name must contain")
     parser.add_argument("--patience", type=float, default=90, help="seconds to wait for a peer")
-    parser.add_argument("--submodlib-python", help="a Python 3.12 that has submodlib-py 0.0.3")
+    parser.add_argument("--peer-python", help="a Python that has benchmarks/selection_peers.txt")
     options = parser.parse_args()
     get_context("forkserver").set_forkserver_preload(["simkernels"])
     with tempfile.TemporaryDirectory() as folder:
-        bench = Bench(Path(folder, "rows.npy"), options.patience, options.submodlib_python)
+        bench = Bench(Path(folder, "rows.npy"), options.patience, options.peer_python)
         np.save(bench.path, components(options.fashion_dir))
         with_peers = {f"peers {name}": (bench.against_peers, name) for name in CASES}
         alone = {

@@ -1,7 +1,7 @@
 """Other ways to the same picks, each from the rows. They get NumPy's float32 similarities.
 
-As a script it times one of them. It needs only NumPy and the peer, since submodlib has no build for
-a Python that simkernels runs on.
+As a script it times one of them. It needs only NumPy and the peer, which cannot share an
+environment with simkernels.
 """
 
 from __future__ import annotations
